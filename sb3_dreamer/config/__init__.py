@@ -1,0 +1,1 @@
+"""Settings, their validation, and presets as data."""

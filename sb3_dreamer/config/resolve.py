@@ -1,0 +1,71 @@
+"""The one place where a preset's name is read: preset < size < arguments."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from sb3_dreamer.config.architecture import Architecture
+from sb3_dreamer.config.presets import GENERAL, PRESETS, SIZES, Preset
+from sb3_dreamer.config.settings import ReplaySettings, Settings
+from sb3_dreamer.config.validation import Checked
+from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_name
+
+T = TypeVar("T")
+
+
+def resolve(preset_name: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn a preset and the constructor's arguments into an agent's plain attributes.
+
+    :param preset_name: ``None`` for the general recipe.
+    :param arguments: The constructor's arguments, where ``None`` means "from the preset".
+    """
+    preset = GENERAL if preset_name is None else _look_up("preset", preset_name, PRESETS)
+    given = {name: value for name, value in arguments.items() if value is not None}
+    # Unless given, the actor's and critic's rates follow the world model's, which may be a schedule.
+    unset = dict(gradient_steps=None, actor_learning_rate=None, critic_learning_rate=None)
+    rates = preset.settings
+    return {
+        **Settings.pick({**preset.settings, **unset, **with_one_schedule(given)}).flat(),
+        "policy_kwargs": vars(resolve_architecture(given.get("policy_kwargs", {}), given.get("size"), preset)).copy(),
+        "replay_buffer_kwargs": resolve_replay(given.get("replay_buffer_kwargs", {}), preset.replay),
+        "_budget": preset.budget,
+        "_rate_ratios": {part: rates[f"{part}_learning_rate"] / rates["learning_rate"] for part in ("actor", "critic")},
+    }
+
+
+def resolve_architecture(policy_kwargs: Any, size: str | None = None, preset: Preset = GENERAL) -> Architecture:
+    """Lay ``size`` and then ``policy_kwargs`` over the preset's networks."""
+    _check_keys("policy_kwargs", policy_kwargs, Architecture)
+    return Architecture(**{**preset.architecture, **size_settings(size), **policy_kwargs})
+
+
+def resolve_replay(replay_buffer_kwargs: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay ``replay_buffer_kwargs`` over ``defaults``."""
+    _check_keys("replay_buffer_kwargs", replay_buffer_kwargs, ReplaySettings)
+    return vars(ReplaySettings(**{**defaults, **replay_buffer_kwargs})).copy()
+
+
+def size_settings(size: str | None) -> Mapping[str, Any]:
+    """Give the ``policy_kwargs`` that a size stands for."""
+    return {} if size is None else _look_up("size", size, SIZES)
+
+
+def with_one_schedule(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Let whichever of ``train_ratio`` and ``gradient_steps`` is given unset the other."""
+    if "train_ratio" in given and "gradient_steps" in given:
+        raise DreamerError("train_ratio and gradient_steps are two ways to state one schedule. Give only one of them.")
+    if "train_ratio" in given or "gradient_steps" in given:
+        return {"train_ratio": None, "gradient_steps": None, **given}
+    return dict(given)
+
+
+def _look_up(kind: str, name: object, table: Mapping[str, T]) -> T:
+    for key, value in table.items():
+        if key.lower() == str(name).lower():
+            return value
+    raise DreamerError(unknown_name(kind, name, table))
+
+
+def _check_keys(argument: str, given: Any, record: type[Checked]) -> None:
+    if not isinstance(given, Mapping):
+        raise DreamerError(f"{argument} must be a dict, not {given!r}.")
+    refuse_unknown_arguments(f"{argument} key", given, record.names())

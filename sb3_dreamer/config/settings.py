@@ -1,0 +1,132 @@
+"""How the networks train: Dreamer's flat arguments, in the slices that their users receive."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from sb3_dreamer.config.validation import (
+    Checked,
+    Count,
+    CountOrZero,
+    Fraction,
+    NonNegative,
+    Number,
+    OptionalScheduled,
+    Positive,
+    PositiveFraction,
+    Scheduled,
+)
+from sb3_dreamer.errors import DreamerError
+
+ValueConvention = Literal["future", "arrival", "arrival_after_start"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class WorldModelSettings(Checked):
+    """The world model's loss."""
+
+    gamma: Fraction
+    discount_in_continue: bool
+    reconstruction_coef: NonNegative
+    reward_coef: NonNegative
+    continue_coef: NonNegative
+    kl_prior_coef: NonNegative
+    kl_posterior_coef: NonNegative
+    free_nats: NonNegative
+    free_nats_per_step: bool
+    reward_transform: Literal["none", "tanh"]
+
+
+@dataclass(frozen=True)
+class BehaviorSettings(Checked):
+    """Imagination, and the actor's and critic's losses."""
+
+    gamma: Fraction
+    gae_lambda: Fraction
+    horizon: Count
+    imagination_fraction: PositiveFraction
+    value_convention: ValueConvention
+    actor_gradient: Literal["auto", "dynamics", "reinforce"]
+    ent_coef: NonNegative
+    scale_returns: bool
+    slow_critic: Literal["none", "bootstrap", "regularizer"]
+    tau: PositiveFraction
+    target_update_interval: Count
+    replay_critic_coef: NonNegative
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.value_convention == "future":
+            return
+        if self.replay_critic_coef:
+            raise DreamerError(
+                "The replay critic's targets leave out the reward received on reaching a state. "
+                "Use value_convention='future', or set replay_critic_coef=0."
+            )
+        if self.horizon < 2:
+            raise DreamerError(
+                f"With value_convention={self.value_convention!r}, one imagined step credits no action. "
+                "Set horizon to 2 or more."
+            )
+
+
+@dataclass(frozen=True)
+class OptimizerSettings(Checked):
+    """The step from gradients to weights. Zero turns a clip, the decay or the warm-up off."""
+
+    optimizer: Literal["adam", "laprop"]
+    adam_eps: Positive
+    max_grad_norm: NonNegative
+    adaptive_clip: NonNegative
+    weight_decay: Fraction
+    warmup_updates: CountOrZero
+
+
+@dataclass(frozen=True)
+class RunSettings(Checked):
+    """All that happens outside one update."""
+
+    buffer_size: Count
+    batch_size: Count
+    batch_length: Annotated[int, Number(2, whole=True)]
+    learning_starts: CountOrZero
+    train_ratio: Annotated[float | None, Number(0, or_none=True)]
+    gradient_steps: Annotated[int | None, Number(-1, whole=True, or_none=True)]
+    learning_rate: Scheduled
+    actor_learning_rate: OptionalScheduled
+    critic_learning_rate: OptionalScheduled
+    exploration_noise: Scheduled
+    compile: Literal["auto", True, False]
+    precision: Precision
+
+
+@dataclass(frozen=True)
+class ReplaySettings(Checked):
+    """What ``replay_buffer_kwargs`` may hold."""
+
+    online_queue: bool
+    store_latents: bool
+
+
+class Settings(NamedTuple):
+    """All flat arguments, checked."""
+
+    world_model: WorldModelSettings
+    behavior: BehaviorSettings
+    optimizer: OptimizerSettings
+    run: RunSettings
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Build every slice from one flat mapping, which may hold other things too."""
+        return cls(*(part.pick(values) for part in cls.__annotations__.values()))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """List the flat arguments."""
+        return list(dict.fromkeys(name for part in cls.__annotations__.values() for name in part.names()))
+
+    def flat(self) -> dict[str, Any]:
+        """Map each flat argument to its value."""
+        return {name: value for part in self for name, value in vars(part).items()}

@@ -1,0 +1,90 @@
+"""Dataclass fields that check themselves against their annotations."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from sb3_dreamer.errors import DreamerError, unknown_name
+
+
+@dataclasses.dataclass(frozen=True)
+class Number:
+    """The numbers that a setting accepts."""
+
+    low: float
+    high: float = math.inf
+    whole: bool = False
+    above_low: bool = False
+    or_schedule: bool = False
+    or_none: bool = False
+
+    def check(self, name: str, value: Any) -> Any:
+        """Return ``value`` as a plain Python number, so that it is saved as JSON."""
+        if (value is None and self.or_none) or (callable(value) and self.or_schedule):
+            return value
+        if not self._accepts(value):
+            kind = "a whole number" if self.whole else "a number"
+            low = f"above {self.low:g}" if self.above_low else f"of at least {self.low:g}"
+            high = f" and at most {self.high:g}" if self.high < math.inf else ""
+            schedule = ", or a schedule" if self.or_schedule else ""
+            raise DreamerError(f"{name} must be {kind} {low}{high}{schedule}, not {value!r}.")
+        return int(value) if self.whole else float(value)
+
+    def _accepts(self, value: Any) -> bool:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            return False
+        number = float(value)
+        above_low = number > self.low if self.above_low else number >= self.low
+        return math.isfinite(number) and above_low and number <= self.high and (number.is_integer() or not self.whole)
+
+
+Count = Annotated[int, Number(1, whole=True)]
+CountOrZero = Annotated[int, Number(0, whole=True)]
+Fraction = Annotated[float, Number(0, 1)]
+PositiveFraction = Annotated[float, Number(0, 1, above_low=True)]
+NonNegative = Annotated[float, Number(0)]
+Positive = Annotated[float, Number(0, above_low=True)]
+Scheduled = Annotated[float | Callable[[float], float], Number(0, or_schedule=True)]
+OptionalScheduled = Annotated[float | Callable[[float], float] | None, Number(0, or_schedule=True, or_none=True)]
+
+
+def _check(name: str, value: Any, annotation: Any) -> Any:
+    if get_origin(annotation) is Annotated:
+        return annotation.__metadata__[0].check(name, value)
+    if get_origin(annotation) is Literal:
+        choices = get_args(annotation)
+        if value not in choices:
+            raise DreamerError(unknown_name(name, value, map(str, choices)))
+        return choices[choices.index(value)]
+    if not isinstance(value, bool | np.bool_):
+        raise DreamerError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+@functools.cache
+def _annotations(cls: type) -> dict[str, Any]:
+    return get_type_hints(cls, include_extras=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """Base of frozen dataclasses whose fields are annotated numbers, ``Literal`` choices or booleans."""
+
+    def __post_init__(self) -> None:
+        for name, annotation in _annotations(type(self)).items():
+            object.__setattr__(self, name, _check(name, getattr(self, name), annotation))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """List the fields."""
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Build from this class's share of a larger flat mapping."""
+        return cls(**{name: values[name] for name in cls.names()})

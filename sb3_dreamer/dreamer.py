@@ -1,0 +1,453 @@
+"""Dreamer as an SB3 algorithm: its arguments and its lifecycle."""
+
+import inspect
+import io
+import pathlib
+from dataclasses import asdict
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import (
+    GymEnv,
+    MaybeCallback,
+    RolloutReturn,
+    Schedule,
+    TrainFreq,
+    TrainFrequencyUnit,
+)
+from stable_baselines3.common.utils import FloatSchedule, should_collect_more_steps
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dreamer.config.presets import PRESETS
+from sb3_dreamer.config.resolve import resolve, resolve_replay, size_settings, with_one_schedule
+from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
+from sb3_dreamer.config.validation import Number
+from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
+from sb3_dreamer.policies import DreamerPolicy
+from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.replay.files import load_replay, save_replay
+from sb3_dreamer.training.collector import Collector, Exploration, reset_noise
+from sb3_dreamer.training.fast_path import choose_device
+from sb3_dreamer.training.learner import Learner, make_optimizers
+from sb3_dreamer.training.schedule import Ledger
+from sb3_dreamer.training.vec_env import as_vec_env
+
+_FORMAT_VERSION = 1
+
+
+class Dreamer(OffPolicyAlgorithm):
+    """Dreamer: learns a world model from replay, and trains its policy in that model's imagination.
+
+    Papers: https://arxiv.org/abs/1912.01603, https://arxiv.org/abs/2010.02193, https://arxiv.org/abs/2301.04104.
+    ``None`` means "from the preset". Steps are agent steps, all envs together.
+
+    :param policy: A preset (``"MlpPolicy"``, ``"dmc-walker"``, ``"dreamer-v3"``, ...) or a ``DreamerPolicy`` class
+    :param env: An env, a VecEnv, or an id for ``make_env``
+    :param learning_rate: The world model's: a number, or a function of the progress remaining (1 to 0)
+    :param actor_learning_rate: The actor's. Unless given, it keeps the preset's ratio to ``learning_rate``
+    :param critic_learning_rate: The critic's, likewise
+    :param size: ``"tiny"``, ``"small"``, or V3's ``"1m"`` to ``"400m"``; shorthand for several ``policy_kwargs``
+    :param policy_kwargs: The networks' shape; see docs/settings.md
+    :param buffer_size: Most rows in replay
+    :param replay_buffer_kwargs: ``online_queue`` and ``store_latents``
+    :param learning_starts: Random steps before training, once in the agent's life
+    :param batch_size: Sequences in a batch
+    :param batch_length: Steps in a sequence
+    :param train_ratio: Replayed steps for each collected step. Fractions of an update carry over
+    :param train_freq: How often the owed updates run: a number of vector steps, or ``(n, "episode")``
+    :param gradient_steps: Updates after each rollout, in place of ``train_ratio``; -1 for one a step
+    :param action_noise: SB3 noise added to continuous actions when collecting
+    :param exploration_noise: When collecting, the standard deviation of noise on continuous actions, or the
+        probability of a random discrete one; a number or a schedule
+    :param reconstruction_coef: Weight of the summed squared error on observations
+    :param reward_coef: Weight of the reward loss
+    :param continue_coef: Weight of the continue loss
+    :param kl_prior_coef: Weight of the KL that pulls the prior towards the posterior
+    :param kl_posterior_coef: Weight of the KL that pulls the posterior towards the prior
+    :param free_nats: KL below which there is no pull
+    :param free_nats_per_step: Apply that floor at each step, not to the batch's mean
+    :param reward_transform: Squash rewards before learning from them
+    :param discount_in_continue: Have the continue head predict ``gamma`` where an episode goes on, not 1
+    :param gamma: Discount
+    :param gae_lambda: Lambda of the returns
+    :param horizon: Steps imagined
+    :param imagination_fraction: Share of the replayed states that imagination starts from
+    :param value_convention: Whether a value includes the reward received on arrival; see docs/settings.md
+    :param actor_gradient: Through the world model, by REINFORCE, or ``"auto"``: REINFORCE for discrete actions only
+    :param ent_coef: Weight of the actor's entropy
+    :param scale_returns: Divide the actor's objective by the running range of the returns, if above 1
+    :param slow_critic: Use a slow copy of the critic to bootstrap from, to regularise towards, or not at all
+    :param tau: Share of the way that the slow critic moves
+    :param target_update_interval: Updates between those moves
+    :param replay_critic_coef: Weight of the critic's loss on recorded rewards
+    :param optimizer: Adam or LaProp
+    :param adam_eps: Adam's epsilon
+    :param max_grad_norm: Limit on the gradient norm of the world model, of the actor and of the critic; 0 for none
+    :param adaptive_clip: Limit on each tensor's gradient norm, relative to its weights' norm; 0 for none
+    :param weight_decay: Share by which weights shrink at each update
+    :param warmup_updates: Updates over which the learning rates rise from 0
+    :param compile: Compile the step functions; on a CPU this needs a C++ compiler
+    :param precision: Precision of the layers in an update. Weights, losses and acting stay float32
+    :param stats_window_size: Episodes in the logged averages
+    :param tensorboard_log: Folder for TensorBoard logs
+    :param verbose: 0 for no output, 1 for the log on standard output
+    :param seed: Seed for all random generators
+    :param device: ``"auto"`` uses CUDA where there is one
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict.fromkeys(PRESETS, DreamerPolicy)
+    policy: DreamerPolicy
+    replay_buffer: SequenceReplayBuffer
+    batch_length: int
+    train_ratio: float | None
+    actor_learning_rate: float | Schedule | None
+    critic_learning_rate: float | Schedule | None
+    exploration_noise: float | Schedule
+    _budget: int
+    _rate_ratios: dict[str, float]
+
+    def __init__(
+        self,
+        policy: str | type[DreamerPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule | None = None,
+        *,
+        actor_learning_rate: float | Schedule | None = None,
+        critic_learning_rate: float | Schedule | None = None,
+        size: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        buffer_size: int | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        learning_starts: int | None = None,
+        batch_size: int | None = None,
+        batch_length: int | None = None,
+        train_ratio: float | None = None,
+        train_freq: int | tuple[int, str] | None = None,
+        gradient_steps: int | None = None,
+        action_noise: ActionNoise | None = None,
+        exploration_noise: float | Schedule | None = None,
+        reconstruction_coef: float | None = None,
+        reward_coef: float | None = None,
+        continue_coef: float | None = None,
+        kl_prior_coef: float | None = None,
+        kl_posterior_coef: float | None = None,
+        free_nats: float | None = None,
+        free_nats_per_step: bool | None = None,
+        reward_transform: Literal["none", "tanh"] | None = None,
+        discount_in_continue: bool | None = None,
+        gamma: float | None = None,
+        gae_lambda: float | None = None,
+        horizon: int | None = None,
+        imagination_fraction: float | None = None,
+        value_convention: ValueConvention | None = None,
+        actor_gradient: Literal["auto", "dynamics", "reinforce"] | None = None,
+        ent_coef: float | None = None,
+        scale_returns: bool | None = None,
+        slow_critic: Literal["none", "bootstrap", "regularizer"] | None = None,
+        tau: float | None = None,
+        target_update_interval: int | None = None,
+        replay_critic_coef: float | None = None,
+        optimizer: Literal["adam", "laprop"] | None = None,
+        adam_eps: float | None = None,
+        max_grad_norm: float | None = None,
+        adaptive_clip: float | None = None,
+        weight_decay: float | None = None,
+        warmup_updates: int | None = None,
+        compile: bool | Literal["auto"] | None = None,
+        precision: Precision | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ) -> None:
+        arguments = dict(locals())
+        refuse_unknown_arguments("argument", unknown, _argument_names(Dreamer))
+        if not (isinstance(policy, str) or (isinstance(policy, type) and issubclass(policy, DreamerPolicy))):
+            raise DreamerError(f"policy must be a preset's name or a DreamerPolicy class, not {policy!r}.")
+        if env is None and _init_setup_model:
+            raise DreamerError("Dreamer needs an env to take its spaces from. To use a saved agent, call Dreamer.load.")
+        resolved = resolve(policy if isinstance(policy, str) else None, arguments)
+        super().__init__(
+            DreamerPolicy if isinstance(policy, str) else policy,
+            None if env is None else self._wrap_env(env),  # type: ignore[arg-type]
+            resolved["learning_rate"],
+            train_freq=1 if train_freq is None else train_freq,
+            action_noise=action_noise,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=choose_device(device),
+            seed=seed,
+            support_multi_env=True,
+            sde_support=False,
+        )
+        # Plain attributes are saved as JSON, so that retuning a preset never changes a saved agent.
+        vars(self).update(resolved)
+        self._format_version = _FORMAT_VERSION
+        self._counts = asdict(Ledger())
+        self._logger = Logger(None, [])  # train() may be called before any learn()
+        if _init_setup_model:
+            self._setup_model()
+
+    @staticmethod
+    def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return as_vec_env(env, monitor_wrapper)
+
+    def _setup_model(self) -> None:
+        if self._format_version > _FORMAT_VERSION:
+            raise DreamerError("This agent was saved by a newer release of sb3_dreamer. Upgrade to open it.")
+        super().set_random_seed(self.seed)
+        self.policy = self.policy_class(self.observation_space, self.action_space, None, **self.policy_kwargs)  # type: ignore[assignment]
+        self.policy.to(self.device)
+        self.optimizers = make_optimizers(self.policy)
+        self._learner = Learner(self.policy, self.optimizers, Settings.pick(vars(self)))
+        self._collector = Collector(self.policy, self.n_envs)
+        self._generator = torch.Generator(self.device)
+        self._ledger = Ledger(**self._counts)
+        self._counts = vars(self._ledger)  # the same counts as a plain dict, which is what gets saved
+        self._setup_replay()
+        self._apply_settings()
+
+    def _setup_replay(self) -> None:
+        self.replay_buffer = SequenceReplayBuffer(
+            self._learner.settings.run.buffer_size,
+            self.observation_space,
+            self.action_space,
+            self.device,
+            self.n_envs,
+            batch_length=self._learner.settings.run.batch_length,
+            online_queue=self.replay_buffer_kwargs["online_queue"],
+            latent_size=self.policy.world_model.rssm.packed_size if self.replay_buffer_kwargs["store_latents"] else 0,
+        )
+        self._seed_generators(self.seed)
+
+    def _apply_settings(self) -> None:
+        """Check the attributes, which ``load`` or the user may have changed, and put them into effect."""
+        settings = Settings.pick(vars(self))
+        vars(self).update(settings.flat())
+        if settings != self._learner.settings:
+            self._learner = Learner(self.policy, self.optimizers, settings)
+        self.replay_buffer.batch_length = self.batch_length
+        self._setup_lr_schedule()
+        self._convert_train_freq()
+        assert isinstance(self.train_freq, TrainFreq)
+        Number(1, whole=True).check("train_freq", self.train_freq.frequency)
+        if self.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
+            raise DreamerError("A train_freq in episodes needs a single env. Give it in steps.")
+        if self.action_noise is not None and not isinstance(self.action_space, spaces.Box):
+            raise DreamerError("action_noise needs continuous actions. For discrete ones, set exploration_noise.")
+        if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
+            self.action_noise = self.action_noise.base_noise
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed the global generators and the env as SB3 does, and Dreamer's own generators.
+
+        :param seed: ``None`` changes nothing
+        """
+        if seed is not None:
+            super().set_random_seed(seed)
+            self._seed_generators(seed)
+
+    def _seed_generators(self, seed: int | None) -> None:
+        # Training draws nothing from the global generators, so evaluating more often does not change it.
+        collector, replay, learner = np.random.SeedSequence(np.random.randint(2**31) if seed is None else seed).spawn(3)
+        self._collector.seed(collector)
+        self.replay_buffer.seed(replay)
+        self._generator.manual_seed(int(learner.generate_state(1)[0]))
+
+    def learn(
+        self,
+        total_timesteps: int | None = None,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 4,
+        tb_log_name: str = "Dreamer",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Collect and train.
+
+        :param total_timesteps: Agent steps to take. ``None`` is the preset's budget, or what remains of it if
+            ``reset_num_timesteps`` is false
+        :param callback: Called at every step, once that step is in replay
+        :param log_interval: Episodes between log dumps; ``None`` or 0 for none
+        :param tb_log_name: Name of the run in TensorBoard
+        :param reset_num_timesteps: Count from 0 and reset the envs. The random steps are not repeated either way
+        :param progress_bar: Show a progress bar
+        :return: The trained agent
+        """
+        if total_timesteps is None:
+            total_timesteps = self._budget if reset_num_timesteps else max(self._budget - self.num_timesteps, 0)
+        if self.env is None:
+            raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
+        self._apply_settings()
+        if reset_num_timesteps or self._last_obs is None or not self._collector.has_acted:
+            self._collector.restart()
+            self.replay_buffer.end_episodes()
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+        callback.on_training_start(locals(), globals())
+        assert isinstance(self.train_freq, TrainFreq)
+        while self.num_timesteps < total_timesteps:
+            earlier_steps = self._ledger.training_steps
+            rollout = self.collect_rollouts(
+                self.env,
+                callback,
+                self.train_freq,
+                self.replay_buffer,
+                self.action_noise,
+                self.learning_starts,
+                log_interval,
+            )
+            if not rollout.continue_training:
+                break
+            self.train(self._updates_due(self._ledger.training_steps - earlier_steps), self.batch_size)
+        callback.on_training_end()
+        return self
+
+    def collect_rollouts(  # type: ignore[override]
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: SequenceReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """Step the envs for one ``train_freq``. Arguments, and the locals that callbacks see, are SB3's."""
+        num_collected_steps = num_collected_episodes = 0
+        callback.on_rollout_start()
+        while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
+            warming_up = self._ledger.collected_steps < learning_starts
+            exploration = Exploration(warming_up, self._scheduled(self.exploration_noise), action_noise)
+            actions, buffer_actions = self._collector.act(self._last_obs, exploration)
+            # Unlike SB3, store before the callbacks run: one that stops or saves must not lose the step.
+            new_obs, rewards, dones, infos = self._collector.step(
+                env, self._vec_normalize_env, replay_buffer, self._last_obs, actions, buffer_actions
+            )
+            self._last_obs, self._last_episode_starts = new_obs, dones
+            self._ledger.record_steps(env.num_envs, learning_starts, replay_buffer.can_sample(), self.train_ratio)
+            self.num_timesteps += env.num_envs
+            num_collected_steps += 1
+            finished = int(dones.sum())
+            num_collected_episodes += finished
+            self._episode_num += finished
+            self._update_info_buffer(infos, dones)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            reset_noise(action_noise, dones)
+
+            callback.update_locals(locals())
+            if not callback.on_step():
+                return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
+            self._on_step()
+            if log_interval and self._episode_num % log_interval < finished:
+                self.dump_logs()
+        callback.on_rollout_end()
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
+
+    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        """Run updates from replay, and log the last.
+
+        :param gradient_steps: Number of updates
+        :param batch_size: Sequences in each; ``None`` for the agent's own
+        """
+        if gradient_steps <= 0:
+            return
+        batch_size = batch_size or self.batch_size
+        rates = {"world_model": self._scheduled(self.learning_rate)}
+        for part, given in (("actor", self.actor_learning_rate), ("critic", self.critic_learning_rate)):
+            rates[part] = self._rate_ratios[part] * rates["world_model"] if given is None else self._scheduled(given)
+        self.optimizers.set_learning_rates(rates)
+        metrics = self._learner.train(
+            self.replay_buffer, gradient_steps, batch_size, self._vec_normalize_env, self._generator
+        )
+        self._n_updates += gradient_steps
+        self._ledger.replayed_rows += gradient_steps * batch_size * self.batch_length
+        metrics |= {
+            "learning_rate": rates["world_model"],
+            "actor_learning_rate": rates["actor"],
+            "critic_learning_rate": rates["critic"],
+            "train_ratio": self._ledger.replayed_rows / max(self._ledger.training_steps, 1),
+            "n_updates": self._n_updates,
+        }
+        for name, value in metrics.items():
+            self.logger.record(f"train/{name}", value)
+
+    def _updates_due(self, earning_steps: int) -> int:
+        if self.gradient_steps is None:
+            return self._ledger.take_updates(self.batch_size * self.batch_length)
+        return earning_steps if self.gradient_steps < 0 or not earning_steps else self.gradient_steps
+
+    def _scheduled(self, value: float | Schedule) -> float:
+        return FloatSchedule(value)(self._current_progress_remaining)
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout may pass the budget, and a linear schedule must not turn negative there.
+        self._current_progress_remaining = max(1 - num_timesteps / max(total_timesteps, 1), 0.0)
+
+    def save_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase) -> None:
+        """Save the rows in replay.
+
+        :param path: A file, or its path; ``.pkl`` is added to one with no suffix, as in SB3
+        """
+        save_replay(self.replay_buffer, path)
+
+    def load_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """Replace replay by a saved one, from the same spaces and number of envs.
+
+        :param path: A file from ``save_replay_buffer``, or its path
+        :param truncate_last_traj: End the saved episodes. Pass false only if the live envs continue them
+        """
+        load_replay(self.replay_buffer, path)
+        if truncate_last_traj:
+            self._collector.restart()
+            self.replay_buffer.end_episodes()
+
+    @classmethod
+    def load(
+        cls,
+        path: str | pathlib.Path | io.BufferedIOBase,
+        env: GymEnv | str | None = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Load an agent, as in SB3. ``env`` may be an id, and ``kwargs`` may change any setting but the networks'."""
+        refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer, OffPolicyAlgorithm))
+        from_file = {*Settings.names(), "size", "policy_kwargs", "replay_buffer_kwargs", "train_freq"}
+        changes = with_one_schedule({k: v for k, v in kwargs.items() if v is not None or k not in from_file})
+        architecture = {**size_settings(changes.pop("size", None)), **changes.pop("policy_kwargs", {})}
+        replay_changes = changes.pop("replay_buffer_kwargs", {})
+        model = super().load(path, env, choose_device(device), custom_objects, print_system_info, force_reset, **changes)  # type: ignore[arg-type]
+        for name, value in architecture.items():
+            if (saved := model.policy_kwargs.get(name)) != value:
+                raise DreamerError(f"The saved networks have {name}={saved!r}, not {value!r}. Leave it out of load().")
+        if replay_changes:
+            model.replay_buffer_kwargs = resolve_replay(replay_changes, model.replay_buffer_kwargs)
+            model._setup_replay()
+        return model
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_learner", "_collector", "_generator", "_ledger"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "optimizers"], []
+
+
+def _argument_names(*classes: type) -> list[str]:
+    parameters = [parameter for cls in classes for parameter in inspect.signature(cls).parameters.values()]
+    return [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]

@@ -1,0 +1,1 @@
+"""Building environments. Nothing here knows of the agent."""

@@ -1,0 +1,1 @@
+"""Pure functions of tensors, and the records that carry them."""

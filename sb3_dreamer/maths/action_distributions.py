@@ -1,0 +1,167 @@
+"""The actor's distributions.
+
+Each reads the actor's float32 ``output`` (..., input_size). A *draw* is what the density is defined on; the
+*action* is the draw made fit for the world model and the env. Densities and entropies sum over dimensions.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_dreamer.maths import categorical
+from sb3_dreamer.maths.latents import UNIT_GAUSSIAN_ENTROPY, sigmoid_std
+
+_LOG_SQRT_TAU = 0.5 * math.log(2 * math.pi)
+
+
+class ActionDistribution(nn.Module, ABC):
+    """The interface that all of them share."""
+
+    def __init__(self, input_size: int, noise_size: int) -> None:
+        super().__init__()
+        self.input_size = input_size
+        self.noise_size = noise_size
+
+    def noise(self, shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
+        """Draw the noise for ``shape`` samples."""
+        return torch.rand(*shape, self.noise_size, device=device, generator=generator)
+
+    @abstractmethod
+    def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
+        """Sample (..., A) with a gradient to ``output``, or take the mode if ``noise`` is ``None``."""
+
+    def action(self, draw: Tensor) -> Tensor:
+        """Turn a draw into an action."""
+        return draw
+
+    @abstractmethod
+    def log_prob(self, output: Tensor, draw: Tensor) -> Tensor:
+        """Score a draw, giving (...)."""
+
+    @abstractmethod
+    def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
+        """Give the entropy (...), estimated from ``draw`` where it has no closed form."""
+
+
+def _clip_straight_through(x: Tensor, limit: float) -> Tensor:
+    constant = x.detach()
+    return constant.clamp(-limit, limit) + (x - constant)
+
+
+def _gaussian_log_prob(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    return -0.5 * ((x - mean) / std).square() - std.log() - _LOG_SQRT_TAU
+
+
+class Gaussian(ActionDistribution):
+    """A plain Gaussian with its mean in (-1, 1). The action is clipped; the density is not."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(2 * size, size)
+
+    def mean_and_std(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """Read the actor's output."""
+        mean, raw = output.chunk(2, -1)
+        return mean.tanh(), 0.9 * (raw + 2).sigmoid() + 0.1
+
+    def noise(self, shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
+        return torch.randn(*shape, self.noise_size, device=device, generator=generator)
+
+    def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
+        mean, std = self.mean_and_std(output)
+        return mean if noise is None else torch.addcmul(mean, std, noise)
+
+    def action(self, draw: Tensor) -> Tensor:
+        return _clip_straight_through(draw, 1.0)
+
+    def log_prob(self, output: Tensor, draw: Tensor) -> Tensor:
+        return _gaussian_log_prob(draw, *self.mean_and_std(output)).sum(-1)
+
+    def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
+        return (self.mean_and_std(output)[1].log() + UNIT_GAUSSIAN_ENTROPY).sum(-1)
+
+
+class TanhGaussian(Gaussian):
+    """The tanh of a Gaussian whose standard deviation starts near 5. The draw is the value before the tanh."""
+
+    def mean_and_std(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        mean, raw = output.chunk(2, -1)
+        return 5 * (mean / 5).tanh(), F.softplus(raw + math.log(math.expm1(5))) + 1e-4
+
+    def action(self, draw: Tensor) -> Tensor:
+        return draw.tanh()
+
+    def log_prob(self, output: Tensor, draw: Tensor) -> Tensor:
+        return super().log_prob(output, draw) - self._log_slope(draw)
+
+    def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
+        return super().entropy(output, draw) + self._log_slope(draw)
+
+    @staticmethod
+    def _log_slope(draw: Tensor) -> Tensor:
+        return 2 * (math.log(2) - draw - F.softplus(-2 * draw)).sum(-1)
+
+
+class TruncatedGaussian(ActionDistribution):
+    """A Gaussian restricted to [-1, 1], sampled through its inverse distribution function."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(2 * size, size)
+
+    def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
+        location, scale, low, high = self._standardized(output)
+        if noise is None:
+            return location
+        quantile = torch.lerp(torch.special.ndtr(low), torch.special.ndtr(high), noise).clamp(1e-6, 1 - 1e-6)
+        return _clip_straight_through(location + scale * math.sqrt(2) * (2 * quantile - 1).erfinv(), 1 - 1e-6)
+
+    def log_prob(self, output: Tensor, draw: Tensor) -> Tensor:
+        location, scale, low, high = self._standardized(output)
+        return (_gaussian_log_prob(draw, location, scale) - self._mass(low, high).log()).sum(-1)
+
+    def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
+        _, scale, low, high = self._standardized(output)
+        mass = self._mass(low, high)
+        low_term, high_term = (bound * (-0.5 * bound.square() - _LOG_SQRT_TAU).exp() for bound in (low, high))
+        return (UNIT_GAUSSIAN_ENTROPY + (scale * mass).log() + (low_term - high_term) / (2 * mass)).sum(-1)
+
+    @staticmethod
+    def _standardized(output: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Give the location, the scale, and the two bounds in units of the scale."""
+        mean, raw = output.chunk(2, -1)
+        location, scale = mean.tanh(), sigmoid_std(raw)
+        return location, scale, (-1 - location) / scale, (1 - location) / scale
+
+    @staticmethod
+    def _mass(low: Tensor, high: Tensor) -> Tensor:
+        return torch.special.ndtr(high) - torch.special.ndtr(low)
+
+
+class Categorical(ActionDistribution):
+    """One straight-through one-hot for each discrete variable, padded to the largest number of classes."""
+
+    possible: Tensor  # (K, V), false for padding
+    uniform: Tensor  # (K, V)
+
+    def __init__(self, classes: list[int], unimix: float) -> None:
+        super().__init__(max(classes) * len(classes), len(classes))
+        self.unimix = unimix
+        possible = torch.arange(max(classes)).unsqueeze(-1) < torch.tensor(classes)
+        self.register_buffer("possible", possible, persistent=False)
+        self.register_buffer("uniform", possible / possible.sum(0), persistent=False)
+
+    def probs(self, output: Tensor) -> Tensor:
+        """Read the actor's output as (..., K, V) probabilities."""
+        logits = output.unflatten(-1, self.possible.shape).where(self.possible, -math.inf)
+        return torch.lerp(logits.softmax(-2), self.uniform, self.unimix)
+
+    def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
+        return categorical.sample(self.probs(output), noise)
+
+    def log_prob(self, output: Tensor, draw: Tensor) -> Tensor:
+        return (categorical.safe_log(self.probs(output)).flatten(-2) * draw).sum(-1)
+
+    def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
+        return categorical.entropy(self.probs(output))

@@ -1,0 +1,40 @@
+"""Symlog and two-hot: targets of any magnitude on a fixed scale."""
+
+import torch
+from torch import Tensor
+
+TWOHOT_BINS = 255
+
+
+def symlog(x: Tensor) -> Tensor:
+    """sign(x) ln(1 + |x|)."""
+    return x.sign() * x.abs().log1p()
+
+
+def symexp(x: Tensor) -> Tensor:
+    """sign(x) (exp|x| - 1), the inverse of :func:`symlog`."""
+    # sign() would make the slope 0 at x = 0, where a zeroed output layer starts.
+    sign = torch.ones_like(x).copysign(x.detach())
+    return sign * (sign * x).expm1()
+
+
+def twohot_bins() -> Tensor:
+    """Place 255 bins at symexp(-20) ... symexp(20), mirrored exactly around 0."""
+    upper = torch.linspace(0, 20, TWOHOT_BINS // 2 + 1, dtype=torch.float64).expm1().float()
+    return torch.cat([-upper[1:].flip(0), upper])
+
+
+def twohot_loss(logits: Tensor, target: Tensor, bins: Tensor) -> Tensor:
+    """Cross-entropy of ``logits`` (..., 255) against a raw ``target`` (...) shared between its two nearest bins."""
+    below = (torch.bucketize(target.contiguous(), bins, right=True) - 1).clamp(0, len(bins) - 2)
+    share_above = ((target - bins[below]) / (bins[below + 1] - bins[below])).clamp(0, 1)
+    log_probs = logits.log_softmax(-1).gather(-1, torch.stack([below, below + 1], -1))
+    return -torch.lerp(*log_probs.unbind(-1), share_above)
+
+
+def twohot_mean(logits: Tensor, bins: Tensor) -> Tensor:
+    """Average the bins under ``logits`` (..., 255), giving (...)."""
+    middle = len(bins) // 2
+    lower, _, upper = logits.softmax(-1).split([middle, 1, middle], -1)
+    # Mirrored bins cancel before the sum, or rounding in the huge outer ones would swamp it.
+    return ((upper - lower.flip(-1)) * bins[middle + 1 :]).sum(-1)

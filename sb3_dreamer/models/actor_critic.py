@@ -1,0 +1,166 @@
+"""The actor and the critic, and how they learn in imagination."""
+
+import copy
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sb3_dreamer.config.architecture import Architecture
+from sb3_dreamer.config.settings import BehaviorSettings
+from sb3_dreamer.maths import action_distributions as distributions
+from sb3_dreamer.maths.records import Batch, Metrics, Noise, State
+from sb3_dreamer.maths.returns import imagined_targets, percentiles, replayed_returns
+from sb3_dreamer.models.heads import SCALAR_HEADS
+from sb3_dreamer.models.layers import LayerFactory, frozen
+from sb3_dreamer.models.rssm import RSSM
+from sb3_dreamer.spaces.actions import ActionCodec, DiscreteActions
+
+_CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
+    "gaussian": distributions.Gaussian,
+    "tanh_gaussian": distributions.TanhGaussian,
+    "truncated_gaussian": distributions.TruncatedGaussian,
+}
+_RETURN_RANGE_RATE = 0.01
+
+
+class Rollout(NamedTuple):
+    """Imagined experience."""
+
+    features: Tensor  # (H + 1, N, F), start included
+    actor_output: Tensor  # (H, N, ...)
+    draw: Tensor  # (H, N, A)
+
+
+class ActorCritic(nn.Module):
+    """Learns to maximise whichever reward it is given for an imagined rollout."""
+
+    return_range: Tensor  # (2,), running 5th and 95th percentiles of the returns
+    critic_updates: Tensor
+
+    def __init__(self, architecture: Architecture, actions: ActionCodec, feature_size: int) -> None:
+        super().__init__()
+        self.distribution = (
+            distributions.Categorical(actions.classes.tolist(), architecture.actor_unimix)
+            if isinstance(actions, DiscreteActions)
+            else _CONTINUOUS[architecture.actor_distribution](actions.size)
+        )
+        self.actor = LayerFactory(architecture).mlp(
+            feature_size,
+            architecture.width,
+            architecture.actor_layers,
+            self.distribution.input_size,
+            architecture.actor_output_scale,
+        )
+        self.critic = SCALAR_HEADS[architecture.critic_head](architecture, feature_size, architecture.critic_layers)
+        self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.register_buffer("return_range", torch.zeros(2))
+        self.register_buffer("critic_updates", torch.zeros((), dtype=torch.int64))
+
+    def act(self, features: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Choose an action (N, A). Also give the actor's output and the draw behind it."""
+        output = self.actor(features.detach()).float()
+        draw = self.distribution.draw(output, noise)
+        return self.distribution.action(draw), output, draw
+
+    def imagine(self, rssm: RSSM, state: State, noise: Noise, settings: BehaviorSettings) -> Rollout:
+        """Roll the policy out from constant states (N, ...). Under REINFORCE, only the actor builds a graph."""
+        features, outputs, draws = [state.features], [], []
+        for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
+            action, output, draw = self.act(features[-1], action_noise)
+            state = rssm.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
+            features.append(state.features)
+            outputs.append(output)
+            draws.append(draw)
+        return Rollout(torch.stack(features), torch.stack(outputs), torch.stack(draws))
+
+    def loss(
+        self, rollout: Rollout, reward: Tensor, discount: Tensor, start_alive: Tensor, settings: BehaviorSettings
+    ) -> tuple[Tensor, Tensor, Metrics]:
+        """Give the sum of both losses, the first return of each rollout (N,) and the metrics.
+
+        :param reward: At each state of the rollout, (H + 1, N); ``discount`` likewise.
+        :param start_alive: 0 where the start was terminal and 1 elsewhere, (N,).
+        """
+        constant_features = rollout.features.detach()
+        critic_output = self.critic(constant_features)
+        value = self._bootstrap_value(rollout.features, critic_output, settings)
+        targets = imagined_targets(
+            reward, discount, value, start_alive, settings.gamma, settings.gae_lambda, settings.value_convention
+        )
+        returns = targets.returns.detach()
+        scale = self._return_scale(returns) if settings.scale_returns else torch.ones_like(self.return_range[0])
+
+        credited = len(targets.credit)
+        output, draw = rollout.actor_output[:credited], rollout.draw[:credited]
+        if self._by_dynamics(settings):
+            objective = targets.credit / scale
+        else:
+            advantage = (targets.credit - value[:credited]).detach() / scale
+            objective = self.distribution.log_prob(output, draw.detach()) * advantage
+        entropy = self.distribution.entropy(output, draw)
+        actor_loss = -(targets.actor_weight * (objective + settings.ent_coef * entropy)).mean()
+
+        states = slice(targets.first_state, -1)
+        errors = self._critic_errors(critic_output[states], constant_features[states], returns, settings)
+        critic_loss = (targets.critic_weight * errors).mean()
+        metrics = {
+            "actor_loss": actor_loss,
+            "critic_loss": critic_loss,
+            "actor_entropy": entropy.mean(),
+            "imagined_reward": reward[1:].mean(),
+            "imagined_return": returns.mean(),
+            "imagined_value": value.mean(),
+            "return_scale": scale,
+        }
+        return actor_loss + critic_loss, returns[0], metrics
+
+    def replay_loss(
+        self, features: Tensor, batch: Batch, starts: Tensor, start_returns: Tensor, settings: BehaviorSettings
+    ) -> Tensor:
+        """Fit the critic to recorded rewards. ``features`` (T, B, F) stay attached, so this shapes the world model.
+
+        It bootstraps from the imagined ``start_returns`` at the states ``starts``, and from the critic elsewhere.
+        """
+        output = self.critic(features)
+        value = self.critic.mean(output.detach()).flatten().index_copy(0, starts, start_returns).view_as(batch.reward)
+        returns = replayed_returns(
+            batch.reward, batch.is_last, batch.is_terminal, value, settings.gamma, settings.gae_lambda
+        )
+        return (~batch.is_last[:-1] * self._critic_errors(output[:-1], features[:-1], returns, settings)).mean()
+
+    @torch.no_grad()
+    def update_slow_critic(self, settings: BehaviorSettings) -> None:
+        """Move the slow critic a share ``tau`` towards the critic, at the first update and then at each interval."""
+        if settings.slow_critic != "none":
+            rate = settings.tau * (self.critic_updates % settings.target_update_interval == 0)
+            for slow, live in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
+                slow.lerp_(live, rate)
+        self.critic_updates += 1
+
+    def _by_dynamics(self, settings: BehaviorSettings) -> bool:
+        if settings.actor_gradient == "auto":
+            return not isinstance(self.distribution, distributions.Categorical)
+        return settings.actor_gradient == "dynamics"
+
+    def _bootstrap_value(self, features: Tensor, critic_output: Tensor, settings: BehaviorSettings) -> Tensor:
+        """Give values that pass a gradient to the states, if those have one, and never to the critic."""
+        if settings.slow_critic == "bootstrap":
+            return self.slow_critic.predict(features)
+        if not features.requires_grad:
+            return self.critic.mean(critic_output.detach())
+        with frozen(self.critic):
+            return self.critic.predict(features)
+
+    def _critic_errors(self, output: Tensor, features: Tensor, returns: Tensor, settings: BehaviorSettings) -> Tensor:
+        errors = self.critic.loss(output, returns)
+        if settings.slow_critic == "regularizer":
+            errors = errors + self.critic.loss(output, self.slow_critic.predict(features.detach()))
+        return errors
+
+    def _return_scale(self, returns: Tensor) -> Tensor:
+        """Track the range of the returns. The floor of 1 keeps noise from being amplified under sparse reward."""
+        moved = self.return_range.lerp(percentiles(returns, 0.05, 0.95), _RETURN_RANGE_RATE)
+        self.return_range.copy_(moved.where(moved.isfinite(), self.return_range))
+        return (self.return_range[1] - self.return_range[0]).clamp(min=1)

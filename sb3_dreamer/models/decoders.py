@@ -1,0 +1,55 @@
+"""From states back to observations, and the loss that this puts on the representation."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_dreamer.config.architecture import Architecture
+from sb3_dreamer.maths.records import Observation, State
+from sb3_dreamer.models.convolutions import CONV_FAMILIES
+from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
+
+
+class Decoder(nn.Module):
+    """The encoder's mirror image."""
+
+    def __init__(self, architecture: Architecture, codec: ObservationCodec, feature_size: int) -> None:
+        super().__init__()
+        self.discrete_names = list(codec.discrete_shapes)
+        self.flat_shapes = {**({VECTOR: (codec.vector_size,)} if codec.vector_size else {}), **codec.discrete_shapes}
+        self.flat_sizes = [math.prod(shape) for shape in self.flat_shapes.values()]
+        self.image_shapes = codec.image_shapes
+        self.mlp = None
+        if self.flat_sizes:
+            layers = LayerFactory(architecture)
+            self.mlp = layers.mlp(feature_size, architecture.width, architecture.decoder_layers, sum(self.flat_sizes))
+        family = CONV_FAMILIES[architecture.conv]
+        self.convs = nn.ModuleDict(
+            {name: family(architecture, shape).decoder(feature_size) for name, shape in self.image_shapes.items()}
+        )
+
+    def forward(self, state: State) -> Observation:
+        """Predict the scaled observation, with logits for its discrete entries."""
+        predictions = {}
+        if self.mlp is not None:
+            outputs = self.mlp(state.features).float().split(self.flat_sizes, -1)
+            for (name, shape), output in zip(self.flat_shapes.items(), outputs, strict=True):
+                predictions[name] = output.unflatten(-1, shape)
+        for name, conv in self.convs.items():
+            height, width, _ = self.image_shapes[name]
+            images = conv(State(*(part.flatten(0, -2) for part in state))).movedim(1, -1)[:, :height, :width]
+            predictions[name] = images.float().unflatten(0, state.recurrent.shape[:-1])
+        return predictions
+
+    def loss(self, state: State, scaled: Observation) -> Tensor:
+        """Sum squared errors and cross-entropies over an observation, and average over observations."""
+        sums = [
+            -(prediction.log_softmax(-2) * scaled[name]).sum()
+            if name in self.discrete_names
+            else F.mse_loss(prediction, scaled[name], reduction="sum")
+            for name, prediction in self(state).items()
+        ]
+        return torch.stack(sums).sum() / math.prod(state.recurrent.shape[:-1])

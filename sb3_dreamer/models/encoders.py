@@ -1,0 +1,53 @@
+"""From observations to one embedding."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_dreamer.config.architecture import Architecture
+from sb3_dreamer.maths.records import Observation
+from sb3_dreamer.maths.transforms import symlog
+from sb3_dreamer.models.convolutions import CONV_FAMILIES
+from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
+
+
+class Encoder(nn.Module):
+    """One MLP for all vector and discrete entries, and one convolutional network for each image size."""
+
+    def __init__(self, architecture: Architecture, codec: ObservationCodec) -> None:
+        super().__init__()
+        self.symlog = architecture.symlog_observations
+        self.discrete_names = list(codec.discrete_shapes)
+        flat_size = codec.vector_size + sum(map(math.prod, codec.discrete_shapes.values()))
+        layers = LayerFactory(architecture)
+        self.mlp = layers.hidden(flat_size, architecture.width, architecture.encoder_layers) if flat_size else None
+        families = {name: CONV_FAMILIES[architecture.conv](architecture, s) for name, s in codec.image_shapes.items()}
+        self.convs = nn.ModuleDict({name: family.encoder() for name, family in families.items()})
+        self.canvases = {name: family.canvas for name, family in families.items()}
+        self.size = architecture.width * bool(flat_size) + sum(family.embedding_size for family in families.values())
+
+    def scale(self, observation: Observation) -> Observation:
+        """Put an observation into the units that the encoder reads and the decoder predicts."""
+        scaled = dict(observation)
+        if self.symlog and VECTOR in scaled:
+            scaled[VECTOR] = symlog(scaled[VECTOR])
+        for name in self.convs:
+            scaled[name] = scaled[name].float().div_(255).sub_(0.5)
+        return scaled
+
+    def forward(self, scaled: Observation) -> Tensor:
+        """Embed a scaled observation as (..., size)."""
+        parts = []
+        if self.mlp is not None:
+            flat = [scaled[VECTOR]] if VECTOR in scaled else []
+            parts.append(self.mlp(torch.cat(flat + [scaled[name].flatten(-2) for name in self.discrete_names], -1)))
+        for name, conv in self.convs.items():
+            *leading, height, width, _ = scaled[name].shape
+            images = scaled[name].flatten(0, -4).movedim(-1, 1)
+            if (canvas := self.canvases[name]) != (height, width):
+                images = F.pad(images, (0, canvas[1] - width, 0, canvas[0] - height))
+            parts.append(conv(images).movedim(1, -1).reshape(*leading, -1))
+        return torch.cat(parts, -1)

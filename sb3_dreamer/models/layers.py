@@ -1,0 +1,134 @@
+"""Layers, and one factory that initialises and stacks them as an architecture says."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_dreamer.config.architecture import BLOCKS, Architecture
+
+Conv = TypeVar("Conv", nn.Conv2d, nn.ConvTranspose2d)
+
+_ACTIVATIONS = {"elu": nn.ELU, "relu": nn.ReLU, "silu": nn.SiLU, "tanh": nn.Tanh}
+_NORM_EPS = 1e-4
+_TRUNCATION_GAIN = 1.1368  # restores unit variance to a normal cut at two standard deviations
+
+
+class RMSNorm(nn.RMSNorm):
+    """RMSNorm in float32 under any autocast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, self.weight, self.eps)
+
+
+class LayerNorm(nn.LayerNorm):
+    """LayerNorm in float32 under any autocast."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input.float(), self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class OverChannels(nn.Module):
+    """Applies a norm to each pixel of (N, channels, height, width)."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.norm(images.movedim(1, -1)).movedim(-1, 1)
+
+
+class BlockLinear(nn.Module):
+    """Eight independent linear maps, each from one eighth of the input to one eighth of the output."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(BLOCKS, inputs // BLOCKS, outputs // BLOCKS))
+        self.bias = nn.Parameter(torch.zeros(BLOCKS, 1, outputs // BLOCKS)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map (N, inputs) to (N, 8, outputs / 8)."""
+        blocks = x.unflatten(-1, (BLOCKS, -1)).transpose(0, 1)
+        output = blocks.bmm(self.weight) if self.bias is None else self.bias.baddbmm(blocks, self.weight)
+        return output.transpose(0, 1)
+
+
+class LayerFactory:
+    """Makes layers with an architecture's initialisation, norm and activation."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture = architecture
+
+    @torch.no_grad()
+    def initialize(self, weight: Tensor, fan_in: int, fan_out: int, scale: float = 1.0) -> None:
+        """Fill ``weight`` in place."""
+        if self.architecture.weight_init == "glorot":
+            weight.uniform_(-1, 1).mul_(scale * math.sqrt(6 / (fan_in + fan_out)))
+        else:
+            nn.init.trunc_normal_(weight).mul_(scale * _TRUNCATION_GAIN / math.sqrt(fan_in))
+
+    def linear(
+        self, inputs: int, outputs: int, *, scale: float = 1.0, bias: bool = True, fan_in: int | None = None
+    ) -> nn.Linear:
+        """Make a linear layer. One that is a part of a wider layer takes the ``fan_in`` of the whole."""
+        layer = nn.Linear(inputs, outputs, bias)
+        self.initialize(layer.weight, fan_in or inputs, outputs, scale)
+        if bias:
+            nn.init.zeros_(layer.bias)
+        return layer
+
+    def block_linear(self, inputs: int, outputs: int, *, bias: bool = True, fan_in: int | None = None) -> BlockLinear:
+        """Make a block-linear layer, whose fan-in counts the inputs of all blocks."""
+        layer = BlockLinear(inputs, outputs, bias)
+        self.initialize(layer.weight, fan_in or inputs, outputs)
+        return layer
+
+    def conv(self, kind: type[Conv], inputs: int, outputs: int, kernel: int, stride: int, padding: int) -> Conv:
+        """Make a convolution or a transposed one."""
+        layer = kind(inputs, outputs, kernel, stride, padding)
+        self.initialize(layer.weight, kernel**2 * inputs, kernel**2 * outputs)
+        assert layer.bias is not None
+        nn.init.zeros_(layer.bias)
+        return layer
+
+    def activation(self, width: int) -> list[nn.Module]:
+        """Make what follows a hidden linear map: the norm, if any, and the activation."""
+        return [*self._norm(width), _ACTIVATIONS[self.architecture.activation]()]
+
+    def conv_activation(self, channels: int) -> list[nn.Module]:
+        """Make what follows a hidden convolution."""
+        return [*map(OverChannels, self._norm(channels)), _ACTIVATIONS[self.architecture.conv_activation]()]
+
+    def hidden(self, inputs: int, width: int, depth: int = 1) -> nn.Sequential:
+        """Stack ``depth`` hidden layers."""
+        layers: list[nn.Module] = []
+        for index in range(depth):
+            layers += [self.linear(width if index else inputs, width), *self.activation(width)]
+        return nn.Sequential(*layers)
+
+    def mlp(self, inputs: int, width: int, depth: int, outputs: int, scale: float = 1.0) -> nn.Sequential:
+        """Stack ``depth`` hidden layers and a linear output whose initial weights are multiplied by ``scale``."""
+        return self.hidden(inputs, width, depth).append(self.linear(width if depth else inputs, outputs, scale=scale))
+
+    def _norm(self, width: int) -> list[nn.Module]:
+        if self.architecture.norm == "none":
+            return []
+        return [(RMSNorm if self.architecture.norm == "rms" else LayerNorm)(width, eps=_NORM_EPS)]
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Let gradients pass through what ``module`` computes in this block, without reaching its parameters."""
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

@@ -1,0 +1,119 @@
+"""The policy: it owns the networks and predicts actions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from torch import Tensor
+
+from sb3_dreamer.config.resolve import resolve_architecture
+from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.maths.records import State
+from sb3_dreamer.models.actor_critic import ActorCritic
+from sb3_dreamer.models.world_model import WorldModel
+from sb3_dreamer.spaces.actions import action_codec
+from sb3_dreamer.spaces.observations import Entries, ObservationCodec
+
+
+class Memory(NamedTuple):
+    """What an acting agent carries from one step to the next."""
+
+    state: State  # (B, ...)
+    action: Tensor  # (B, A), taken in that state
+
+
+class DreamerPolicy(BasePolicy):
+    """The world model, the actor and the critic.
+
+    :param observation_space: Observation space
+    :param action_space: Action space
+    :param lr_schedule: Unused, since the algorithm owns the optimiser; SB3 passes it to every policy
+    :param architecture: The ``policy_kwargs`` of docs/settings.md. Those left out come from the general recipe.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule | None = None,
+        **architecture: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, squash_output=isinstance(action_space, spaces.Box))
+        self.architecture = resolve_architecture(architecture)
+        self.observations = ObservationCodec(observation_space)
+        self.actions = action_codec(action_space)
+        self.world_model = WorldModel(self.architecture, self.observations, self.actions.size)
+        self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm.feature_size)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """Choose an action. Pass the returned state to the next call: it is the agent's only memory.
+
+        :param observation: One observation, or one for each env
+        :param state: The state that the last call returned, or ``None`` to start afresh
+        :param episode_start: True for each env whose episode begins with this observation; ``None`` for none
+        :param deterministic: Take the mode of the latent and of the action, so that the result repeats exactly
+        :return: The action, and the next state: arrays with one row for each env
+        """
+        if self.training:
+            self.set_training_mode(False)
+        entries, is_batch = self.observations.as_batch(observation)
+        count = len(next(iter(entries.values())))
+        is_first = np.zeros(count, bool) if episode_start is None else np.array(episode_start, bool).reshape(-1)
+        if len(is_first) not in (1, count):
+            raise DreamerError(f"episode_start has {len(is_first)} values. Give one for each of {count} observations.")
+        memory = self.step(entries, self._memory_from(state, count), is_first, deterministic)
+        action = self.actions.to_env(self.actions.to_stored(memory.action))
+        next_state = tuple(part.cpu().numpy() for part in (*memory.state, memory.action))
+        return action if is_batch else action.squeeze(0), next_state
+
+    def empty_memory(self, count: int) -> Memory:
+        """Make the memory of ``count`` agents that have seen nothing."""
+        device = self.device
+        return Memory(self.world_model.rssm.initial(count, device), torch.zeros(count, self.actions.size, device=device))
+
+    @torch.no_grad()
+    def step(
+        self,
+        entries: Entries,
+        memory: Memory,
+        is_first: np.ndarray,
+        deterministic: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> Memory:
+        """Take in one observation for each env, and choose the next action."""
+        shape, device = memory.action.shape[:1], memory.action.device
+        latent_noise = action_noise = None
+        if not deterministic:
+            latent_noise = self.world_model.rssm.latent.noise(shape, device, generator)
+            action_noise = self.actor_critic.distribution.noise(shape, device, generator)
+        observation = self.observations.to_tensors(entries, device)
+        state = self.world_model.observe(*memory, observation, torch.from_numpy(is_first).to(device), latent_noise)
+        return Memory(state, self.actor_critic.act(state.features, action_noise)[0])
+
+    def _memory_from(self, state: tuple[np.ndarray, ...] | None, count: int) -> Memory:
+        if state is None:
+            return self.empty_memory(count)
+        rssm, device = self.world_model.rssm, self.device
+        expected = [(count, size) for size in (rssm.recurrent_size, rssm.latent.size, self.actions.size)]
+        if (shapes := [np.shape(part) for part in state]) != expected:
+            raise DreamerError(
+                f"The state holds shapes {shapes}, but {count} observations need {expected}. "
+                "Pass what the last predict() returned for the same envs, or None."
+            )
+        recurrent, stochastic, action = (torch.tensor(part, dtype=torch.float32, device=device) for part in state)
+        return Memory(State(recurrent, stochastic), action)
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
+        raise DreamerError("Dreamer is recurrent, and this call has no place for its state. Use predict().")
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return dict(observation_space=self.observation_space, action_space=self.action_space, **vars(self.architecture))

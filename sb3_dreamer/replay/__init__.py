@@ -1,0 +1,1 @@
+"""The sequence replay buffer, its storage and its file format."""

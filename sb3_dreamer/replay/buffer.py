@@ -1,0 +1,245 @@
+"""A replay buffer of sequences."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.maths.records import Batch
+from sb3_dreamer.replay.normalization import normalize, raw_keys
+from sb3_dreamer.replay.storage import Streams
+from sb3_dreamer.spaces.actions import action_codec
+from sb3_dreamer.spaces.observations import ObservationCodec
+
+LATENT = "latent"
+_FLAGS = ("is_first", "is_last", "is_terminal")
+
+
+class Windows(NamedTuple):
+    """Where the sequences of a batch lie."""
+
+    streams: np.ndarray  # (B,)
+    rows: np.ndarray  # (T, B), row numbers
+
+
+class SequenceReplayBuffer(ReplayBuffer):
+    """One unbroken stream of rows for each env, sampled in windows that may span episodes.
+
+    A row is the arrival at an observation, so an episode of n steps takes n + 1 rows. Memory grows with use.
+
+    :param buffer_size: Most rows kept, all envs together
+    :param observation_space: Observation space
+    :param action_space: Action space
+    :param device: Where sampled batches go
+    :param n_envs: Number of envs
+    :param batch_length: Rows in a sampled sequence
+    :param online_queue: Serve each stretch of new rows once before sampling uniformly
+    :param latent_size: Numbers kept with each row for a sequence to start from; 0 to keep none
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        *,
+        batch_length: int = 64,
+        online_queue: bool = False,
+        latent_size: int = 0,
+    ) -> None:
+        # The parents' constructors allocate everything up front, and refuse some of our spaces.
+        self.buffer_size = buffer_size
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.device = get_device(device)
+        self.n_envs = n_envs
+        self._online_queue = online_queue
+        self._latent_size = latent_size
+        self._observations = ObservationCodec(observation_space)
+        self._actions = action_codec(action_space)
+        self._columns = {key: f"observation{index}" for index, key in enumerate(self._observations.entries)}
+        self._rng = np.random.default_rng(np.random.randint(2**31))
+        self.reset()
+        self.batch_length = batch_length
+
+    @property
+    def batch_length(self) -> int:
+        """Rows in a sampled sequence."""
+        return self._batch_length
+
+    @batch_length.setter
+    def batch_length(self, length: int) -> None:
+        window = length + bool(self._latent_size)  # a stored latent comes from the row before the sequence
+        if self.streams.capacity < window:
+            raise DreamerError(
+                f"buffer_size={self.buffer_size} cannot hold one sequence of {window} rows for each of "
+                f"{self.n_envs} env(s). Raise buffer_size to at least {window * self.n_envs}, or lower batch_length."
+            )
+        self._batch_length, self._window = length, window
+
+    @property
+    def pos(self) -> int:  # type: ignore[override]
+        """The write position of the longest stream."""
+        return int(self.streams.written.max()) % self.streams.capacity
+
+    @property
+    def full(self) -> bool:  # type: ignore[override]
+        """Whether new rows have begun to evict old ones."""
+        return int(self.streams.written.max()) >= self.streams.capacity
+
+    def size(self) -> int:
+        """Count the rows held, all envs together."""
+        return int((self.streams.written - self.streams.oldest).sum())
+
+    def can_sample(self) -> bool:
+        """Tell whether a full sequence exists."""
+        return int(self.streams.written.max()) >= self._window
+
+    def reset(self) -> None:
+        """Drop all rows."""
+        float32 = np.dtype(np.float32)
+        layout = {
+            self._columns[key]: (space.shape, float32 if space.dtype == np.float64 else space.dtype)
+            for key, space in self._observations.entries.items()
+        }
+        layout |= {"action": (self._actions.space.shape, self._actions.stored_dtype), "reward": ((), float32)}
+        layout |= dict.fromkeys(_FLAGS, ((), np.dtype(bool)))
+        if self._latent_size:
+            layout[LATENT] = (self._latent_size,), float32
+        self.adopt(Streams(self.n_envs, self.buffer_size // self.n_envs, layout), np.zeros(self.n_envs, np.int64))
+
+    def adopt(self, streams: Streams, queue_start: np.ndarray) -> None:
+        """Replace the contents. ``queue_start`` is each stream's first row that the online queue has yet to serve."""
+        self.streams, self.queue_start = streams, queue_start
+        self._mid_episode = streams.written > 0
+        started = np.flatnonzero(self._mid_episode)
+        self._mid_episode[started] = ~streams.read("is_last", started, streams.written[started] - 1)
+
+    def seed(self, seed: np.random.SeedSequence) -> None:
+        """Seed the choice of windows."""
+        self._rng = np.random.default_rng(seed)
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+        latent: np.ndarray | None = None,
+    ) -> None:
+        """Store one step of every env, given as to SB3's buffers.
+
+        :param obs: Observations before the step; stored only where they begin an episode
+        :param next_obs: Observations after it: the final one where an episode ended
+        :param action: Actions, scaled to [-1, 1] if continuous
+        :param reward: Rewards
+        :param done: Whether each episode ended
+        :param infos: ``"TimeLimit.truncated"`` marks an ending that is not terminal
+        :param latent: The agent's state at ``obs``, (n_envs, latent_size)
+        """
+        everyone = np.arange(self.n_envs)
+        if not self._mid_episode.all():
+            starting = np.flatnonzero(~self._mid_episode)
+            first = {name: values[starting] for name, values in self._observation_columns(obs).items()}
+            self.streams.append(starting, {**first, "is_first": True})
+        if latent is not None and self._latent_size:
+            self.streams.write(LATENT, everyone, self.streams.written - 1, latent)
+        is_last = np.array(done, bool).reshape(self.n_envs)
+        truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        step = {
+            "action": np.reshape(action, (self.n_envs, *self._actions.space.shape)),
+            "reward": np.reshape(reward, self.n_envs),
+            "is_last": is_last,
+            "is_terminal": is_last & ~truncated,
+        }
+        self.streams.append(everyone, {**self._observation_columns(next_obs), **step})
+        self._mid_episode = ~is_last
+
+    def end_episodes(self) -> None:
+        """Mark the episodes under way as ended but not terminal, because the next step will not continue them."""
+        cut = np.flatnonzero(self._mid_episode)
+        self.streams.write("is_last", cut, self.streams.written[cut] - 1, True)
+        self._mid_episode[:] = False
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Batch:  # type: ignore[override]
+        """Sample sequences, time first: each field of the batch is (batch_length, batch_size, ...).
+
+        :param batch_size: Number of sequences
+        :param env: Normalises the observations and rewards, if given
+        """
+        return self.read(self.choose(batch_size), env)
+
+    def choose(self, batch_size: int) -> Windows:
+        """Pick windows from the online queue, and then uniformly with replacement."""
+        if not self.can_sample():
+            raise DreamerError(
+                f"Replay holds no sequence of {self._window} rows yet. Collect more steps, or load a replay buffer."
+            )
+        oldest = self.streams.oldest
+        counts = np.maximum(self.streams.written - oldest - self._window + 1, 0)
+        ends = counts.cumsum()
+        picks = self._rng.integers(ends[-1], size=batch_size)
+        streams = np.searchsorted(ends, picks, side="right")
+        starts = oldest[streams] + picks - (ends - counts)[streams]
+        if self._online_queue:
+            self._serve_queue(streams, starts)
+        return Windows(streams, starts + np.arange(self._window - self.batch_length, self._window)[:, None])
+
+    def read(self, windows: Windows, env: VecNormalize | None = None) -> Batch:
+        """Gather the rows of ``windows`` as tensors."""
+
+        def tensor(array: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(array).to(self.device)
+
+        entries = {key: self.streams.read(name, *windows) for key, name in self._columns.items()}
+        reward = self.streams.read("reward", *windows)
+        if env is not None:
+            entries = normalize(env, entries, raw_keys(env, self.observation_space))
+            reward = env.normalize_reward(reward)
+        flags = {name: tensor(self.streams.read(name, *windows)) for name in _FLAGS}
+        action = self._actions.to_model(self.streams.read("action", *windows), self.device)
+        context = None
+        if self._latent_size:
+            context = tensor(self.streams.read(LATENT, windows.streams, windows.rows[0] - 1))
+        return Batch(
+            observation=self._observations.to_tensors(entries, self.device),
+            action=action * ~flags["is_first"].unsqueeze(-1),  # a stored discrete 0 is a real action
+            reward=tensor(reward),
+            context=context,
+            **flags,
+        )
+
+    def refresh_latents(self, windows: Windows, latents: torch.Tensor) -> None:
+        """Replace the stored latents of ``windows`` by ``latents`` (T, B, latent_size), but not in evicted rows."""
+        if not self._latent_size:
+            return
+        values = latents.cpu().numpy()
+        # A float16 overflow costs one update. Stored, it would spoil every later one that starts there.
+        fit = (windows.rows >= self.streams.oldest[windows.streams]) & np.isfinite(values).all(-1)
+        self.streams.write(LATENT, np.broadcast_to(windows.streams, fit.shape)[fit], windows.rows[fit], values[fit])
+
+    def _serve_queue(self, streams: np.ndarray, starts: np.ndarray) -> None:
+        """Overwrite the first picks with the windows that have waited longest."""
+        self.queue_start = np.maximum(self.queue_start, self.streams.oldest)
+        for index in range(len(streams)):
+            waiting = self.streams.written - self.queue_start
+            stream = waiting.argmax()
+            if waiting[stream] < self._window:
+                return
+            streams[index], starts[index] = stream, self.queue_start[stream]
+            self.queue_start[stream] += self._window
+
+    def _observation_columns(self, observation: Any) -> dict[str, np.ndarray]:
+        return {
+            self._columns[key]: np.reshape(values, (self.n_envs, *self._observations.entries[key].shape))
+            for key, values in self._observations.split(observation).items()
+        }

@@ -1,0 +1,1 @@
+"""Translation between Gymnasium spaces and the tensors that the networks use."""

@@ -1,0 +1,156 @@
+"""Any supported observation space as one dict of tensors, for acting and training alike."""
+
+import math
+import warnings
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.maths.categorical import one_hot
+from sb3_dreamer.maths.records import Observation
+from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, classes_and_starts
+
+Entries = dict[Hashable, np.ndarray]
+
+VECTOR = "vector"
+
+
+def subspaces(space: spaces.Space) -> dict[Hashable, Any]:
+    """Name the entries of a space, in sorted order. A space that is no Dict has the one entry ``None``."""
+    if isinstance(space, spaces.Dict):
+        return {key: space[key] for key in sorted(space.keys(), key=str)}
+    return {None: space}
+
+
+def is_image(space: spaces.Space) -> bool:
+    """Tell whether a space holds pictures: bytes over 0..255 with channels, without them, or as a stack of frames."""
+    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8):
+        return False
+    shaped = len(space.shape) in (3, 4) or (len(space.shape) == 2 and min(space.shape) >= 8)
+    return shaped and bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def channels_come_first(shape: tuple[int, ...]) -> bool:
+    """Guess the layout of three image axes: two equal neighbours are the sides, or else the channels are fewest."""
+    first, middle, last = shape
+    return middle == last or (first != middle and first < last)
+
+
+def _channels_last(images: torch.Tensor, rank: int) -> torch.Tensor:
+    """Lay out images that have ``rank`` axes each as (..., height, width, channels)."""
+    if rank == 2:
+        return images.unsqueeze(-1)
+    if channels_come_first(images.shape[-3:]):
+        images = images.movedim(-3, -1)
+    return images.movedim(-4, -2).flatten(-2) if rank == 4 else images
+
+
+def check_observation_space(space: spaces.Space) -> None:
+    """Refuse a space that cannot be used, and warn of pictures that will not be seen as such."""
+    entries = subspaces(space)
+    if not entries:
+        raise DreamerError("The observation space is an empty Dict. Give it at least one entry.")
+    for key, entry in entries.items():
+        place = "The observation space" if key is None else f"The observation entry {key!r}"
+        if not isinstance(entry, (spaces.Box, *DISCRETE_SPACES)):
+            raise DreamerError(
+                f"{place} is a {type(entry).__name__}. Dreamer takes Box, Discrete, MultiDiscrete, MultiBinary, "
+                "or one flat Dict of these. Wrap the env in gymnasium.wrappers.FlattenObservation, "
+                "or drop the entry with gymnasium.wrappers.FilterObservation."
+            )
+        if len(entry.shape or ()) == 3 and sorted(entry.shape or ())[1] >= 32 and not is_image(entry):
+            warnings.warn(
+                f"{place} looks like an image but will be read as one long vector, because an image must be uint8 "
+                "with bounds 0 and 255. If VecNormalize made it float, pass norm_obs=False or norm_obs_keys.",
+                stacklevel=1,
+            )
+
+
+class ObservationCodec:
+    """Sorts the entries of a space into the tensors that the networks use.
+
+    - ``"vector"``: all continuous entries, joined; float32 (..., vector_size).
+    - ``"discrete0"``, ...: one for each discrete entry; one-hot (..., K, V).
+    - ``"image0"``, ...: one for each image size, joined on channels; uint8 (..., height, width, channels).
+
+    The user's keys never become names here, so any key is safe.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.entries = subspaces(space)
+        self.is_dict = isinstance(space, spaces.Dict)
+        self.discrete_shapes: dict[str, tuple[int, int]] = {}
+        self._vector_keys: list[Hashable] = []
+        self._discrete: dict[str, tuple[Hashable, np.ndarray]] = {}
+        by_side: dict[tuple[int, int], dict[Hashable, int]] = {}
+        for key, entry in self.entries.items():
+            if is_image(entry):
+                height, width, channels = _channels_last(torch.empty(entry.shape), len(entry.shape)).shape
+                by_side.setdefault((height, width), {})[key] = channels
+            elif isinstance(entry, spaces.Box):
+                self._vector_keys.append(key)
+            else:
+                name = f"discrete{len(self._discrete)}"
+                classes, starts = classes_and_starts(entry)
+                self._discrete[name] = key, starts
+                self.discrete_shapes[name] = int(classes.max()), len(classes)
+        self.vector_size = sum(math.prod(self.entries[key].shape) for key in self._vector_keys)
+        self._image_keys = {f"image{i}": list(group) for i, group in enumerate(by_side.values())}
+        self.image_shapes = {
+            name: (*side, sum(group.values()))
+            for name, (side, group) in zip(self._image_keys, by_side.items(), strict=True)
+        }
+
+    def split(self, observation: Any) -> Entries:
+        """Name the arrays of an observation as :func:`subspaces` names the spaces."""
+        return {key: observation[key] for key in self.entries} if self.is_dict else {None: observation}
+
+    def join(self, entries: Entries) -> Any:
+        """Undo :meth:`split`."""
+        return entries if self.is_dict else entries[None]
+
+    def to_tensors(self, entries: Entries, device: torch.device) -> Observation:
+        """Convert arrays that share one or more leading axes."""
+        tensors = {}
+        if self.vector_size:
+            vector = np.concatenate([self._flat(entries, key) for key in self._vector_keys], -1, dtype=np.float32)
+            tensors[VECTOR] = torch.from_numpy(vector).to(device)
+        for name, (key, starts) in self._discrete.items():
+            index = torch.from_numpy(self._flat(entries, key).astype(np.int64) - starts).to(device)
+            tensors[name] = one_hot(index, self.discrete_shapes[name][0])
+        for name, keys in self._image_keys.items():
+            # Rendered frames can have negative strides or be read-only, and torch takes neither.
+            images = {key: torch.from_numpy(np.require(entries[key], np.uint8, "CW")).to(device) for key in keys}
+            tensors[name] = torch.cat([_channels_last(images[key], len(self.entries[key].shape)) for key in keys], -1)
+        return tensors
+
+    def as_batch(self, observation: Any) -> tuple[Entries, bool]:
+        """Check what a user passed to ``predict``, give it one batch axis, and tell whether it had one."""
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise DreamerError(
+                "You have passed a tuple to the predict() function. Gymnasium's reset() returns (observation, info): "
+                "pass the observation alone."
+            )
+        if self.is_dict and not (isinstance(observation, Mapping) and all(key in observation for key in self.entries)):
+            raise DreamerError(f"The observation must be a dict with the keys {list(self.entries)}.")
+        entries, batch_shapes = {}, set()
+        for key, value in self.split(observation).items():
+            array, shape = np.asarray(value), self.entries[key].shape
+            if len(shape) == 3 and array.ndim >= 3 and array.shape[-3:] == (*shape[1:], shape[0]) != shape:
+                array = np.moveaxis(array, -1, -3)  # SB3 transposed the training env's images, but not this one
+            if shape not in (array.shape, array.shape[1:]):
+                place = "The observation" if key is None else f"The observation entry {key!r}"
+                raise DreamerError(f"{place} has shape {array.shape}. Expected {shape}, or that after one batch axis.")
+            batch_shapes.add(array.shape[: array.ndim - len(shape)])
+            entries[key] = array[None] if array.shape == shape else array
+        if len(batch_shapes) > 1:
+            raise DreamerError(f"The observation's entries must share one batch axis, but have {sorted(batch_shapes)}.")
+        return entries, batch_shapes != {()}
+
+    def _flat(self, entries: Entries, key: Hashable) -> np.ndarray:
+        array, shape = entries[key], self.entries[key].shape
+        return array.reshape(*array.shape[: array.ndim - len(shape)], math.prod(shape))

@@ -1,0 +1,94 @@
+"""One update of the world model, the actor and the critic."""
+
+import torch
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+
+from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.maths.records import Batch, Metrics, Noise, State
+from sb3_dreamer.models.layers import frozen
+from sb3_dreamer.policies import DreamerPolicy
+from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.training.fast_path import FastPath
+from sb3_dreamer.training.optimizers import Optimizers
+
+
+def make_optimizers(policy: DreamerPolicy) -> Optimizers:
+    """Make the optimiser state for the three parts that learn."""
+    behavior = policy.actor_critic
+    return Optimizers({"world_model": policy.world_model, "actor": behavior.actor, "critic": behavior.critic})
+
+
+class Learner:
+    """Trains a policy from batches. It holds nothing that needs saving."""
+
+    def __init__(self, policy: DreamerPolicy, optimizers: Optimizers, settings: Settings) -> None:
+        self.world_model = policy.world_model
+        self.actor_critic = policy.actor_critic
+        self.optimizers = optimizers
+        self.settings = settings
+        self.fast_path = FastPath(policy, settings.run)
+
+    def update(self, batch: Batch, noise: Noise) -> tuple[Tensor, Metrics]:
+        """Take one step, and give the batch's new latents (T, B, ...) and the metrics.
+
+        This is a function of tensors: shapes are fixed, nothing waits for the device, and nothing branches on data.
+        """
+        with self.fast_path.active():
+            loss, states, metrics = self.loss(batch, noise)
+        metrics |= self.optimizers.minimize(loss, self.settings.optimizer, self.fast_path.dtype == torch.float16)
+        self.actor_critic.update_slow_critic(self.settings.behavior)
+        return self.world_model.rssm.pack(states), {name: value.detach() for name, value in metrics.items()}
+
+    def loss(self, batch: Batch, noise: Noise) -> tuple[Tensor, State, Metrics]:
+        """Sum all losses. Each reaches only the parameters that it should train."""
+        world_model, actor_critic = self.world_model, self.actor_critic
+        model_settings, behavior = self.settings.world_model, self.settings.behavior
+        if model_settings.reward_transform == "tanh":
+            batch = batch._replace(reward=batch.reward.tanh())
+
+        model_loss, states, metrics = world_model.loss(batch, noise.posterior, model_settings)
+
+        start = State(*(part.detach().flatten(0, 1)[noise.starts] for part in states))
+        start_alive = (~batch.is_terminal).flatten()[noise.starts].float()
+        with frozen(world_model):
+            rollout = actor_critic.imagine(world_model.rssm, start, noise, behavior)
+            reward = world_model.reward_head.predict(rollout.features)
+            discount = world_model.discount(rollout.features, model_settings)
+        behavior_loss, start_returns, behavior_metrics = actor_critic.loss(rollout, reward, discount, start_alive, behavior)
+
+        loss = model_loss + behavior_loss
+        if behavior.replay_critic_coef:
+            replay_loss = actor_critic.replay_loss(states.features, batch, noise.starts, start_returns, behavior)
+            metrics["replay_critic_loss"] = replay_loss
+            loss = loss + behavior.replay_critic_coef * replay_loss
+        return loss, states, metrics | behavior_metrics
+
+    def draw_noise(self, batch: Batch, generator: torch.Generator | None) -> Noise:
+        """Draw all the randomness that an update on ``batch`` needs."""
+        latent, behavior, device = self.world_model.rssm.latent, self.settings.behavior, batch.reward.device
+        rows = batch.reward.numel()
+        count = max(1, round(behavior.imagination_fraction * rows))
+        return Noise(
+            posterior=latent.noise(batch.reward.shape, device, generator),
+            starts=torch.rand(rows, device=device, generator=generator).argsort()[:count],
+            action=self.actor_critic.distribution.noise((behavior.horizon, count), device, generator),
+            prior=latent.noise((behavior.horizon, count), device, generator),
+        )
+
+    def train(
+        self,
+        replay: SequenceReplayBuffer,
+        updates: int,
+        batch_size: int,
+        vec_normalize: VecNormalize | None,
+        generator: torch.Generator,
+    ) -> dict[str, float]:
+        """Run one or more updates from replay, and give the last one's metrics."""
+        for _ in range(updates):
+            windows = replay.choose(batch_size)
+            batch = replay.read(windows, vec_normalize)
+            with torch.enable_grad():
+                latents, metrics = self.update(batch, self.draw_noise(batch, generator))
+            replay.refresh_latents(windows, latents)
+        return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))

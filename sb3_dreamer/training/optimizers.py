@@ -1,0 +1,114 @@
+"""Adam and LaProp with their clipping, as a function of tensors.
+
+torch.optim has no LaProp, and its loss scaler waits for the device to learn whether to skip a step. Here the rates,
+the step count and the decision to skip are all tensors, and each part's gradient is one flat vector.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from sb3_dreamer.config.settings import OptimizerSettings
+from sb3_dreamer.maths.records import Metrics
+
+_BETA1, _BETA2 = 0.9, 0.999
+_LAPROP_EPS = 1e-20
+_SMALLEST_CLIPPED_NORM = 1e-3  # lets a tensor that starts at zero move
+_FIRST_LOSS_SCALE = 2.0**12
+_LOSS_SCALE_PATIENCE = 1000  # updates between doublings
+
+
+class Part(nn.Module):
+    """The optimiser's state for parameters that share a learning rate and a global norm."""
+
+    momentum: Tensor
+    variance: Tensor
+    learning_rate: Tensor
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights: list[Tensor] = list(parameters)
+        self.sizes = [weight.numel() for weight in self.weights]
+        self.register_buffer("momentum", self.weights[0].new_zeros(sum(self.sizes)))
+        self.register_buffer("variance", torch.zeros_like(self.momentum))
+        self.register_buffer("learning_rate", self.momentum.new_zeros(()), persistent=False)
+
+    def take_gradient(self) -> Tensor:
+        """Move the gradients into one flat vector."""
+        pieces = [(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten() for weight in self.weights]
+        for weight in self.weights:
+            weight.grad = None
+        return torch.cat(pieces)
+
+    def clip(self, gradient: Tensor, norm: Tensor, settings: OptimizerSettings) -> None:
+        """Limit the global norm, and then each tensor's norm relative to its weights', in place."""
+        if settings.max_grad_norm:
+            gradient.div_((norm / settings.max_grad_norm).clamp(min=1))
+        if settings.adaptive_clip:
+            pieces = gradient.split(self.sizes)
+            weight_norms = torch.stack(torch._foreach_norm(self.weights)).clamp(min=_SMALLEST_CLIPPED_NORM)
+            excess = torch.stack(torch._foreach_norm(pieces)) / (settings.adaptive_clip * weight_norms)
+            torch._foreach_div_(pieces, excess.clamp(min=1).unbind())
+
+    def step(self, gradient: Tensor, count: Tensor, apply: Tensor, settings: OptimizerSettings) -> None:
+        """Make update number ``count``, from 1, if ``apply`` is 1. If it is 0, change nothing."""
+        self.variance.lerp_(gradient.square(), apply * (1 - _BETA2))
+        spread = (self.variance / (1 - _BETA2**count)).sqrt_()
+        rate = apply * self.learning_rate / (1 - _BETA1**count)
+        if settings.warmup_updates:
+            rate = rate * ((count - 1) / settings.warmup_updates).clamp(max=1)
+        # Adam averages gradients and then normalises. LaProp normalises and then averages.
+        if settings.optimizer == "adam":
+            self.momentum.lerp_(gradient, apply * (1 - _BETA1))
+            change = (self.momentum / spread.add_(settings.adam_eps)).mul_(rate)
+        else:
+            self.momentum.lerp_(gradient.div_(spread.add_(_LAPROP_EPS)), apply * (1 - _BETA1))
+            change = self.momentum * rate
+        if settings.weight_decay:
+            torch._foreach_mul_(self.weights, 1 - apply * settings.weight_decay)
+        pieces = [piece.view_as(weight) for piece, weight in zip(change.split(self.sizes), self.weights, strict=True)]
+        torch._foreach_sub_(self.weights, pieces)
+
+
+class Optimizers(nn.Module):
+    """Steps several parts from one loss. An update with a gradient that is not finite is skipped and counted."""
+
+    applied: Tensor
+    skipped: Tensor
+    loss_scale: Tensor
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.parts = {name: Part(module.parameters()) for name, module in modules.items()}
+        for name, part in self.parts.items():
+            self.add_module(name, part)
+        device = next(self.buffers()).device
+        self.register_buffer("applied", torch.zeros((), dtype=torch.int64, device=device))
+        self.register_buffer("skipped", torch.zeros_like(self.applied))
+        self.register_buffer("loss_scale", torch.full((), _FIRST_LOSS_SCALE, device=device))
+
+    def set_learning_rates(self, rates: Mapping[str, float]) -> None:
+        """Set each named part's rate."""
+        for name, rate in rates.items():
+            self.parts[name].learning_rate.fill_(rate)
+
+    def minimize(self, loss: Tensor, settings: OptimizerSettings, scale_loss: bool = False) -> Metrics:
+        """Take one step. ``scale_loss`` keeps small float16 gradients from rounding to zero."""
+        (loss * self.loss_scale if scale_loss else loss).backward()
+        with torch.no_grad():
+            gradients = {name: part.take_gradient() for name, part in self.parts.items()}
+            if scale_loss:
+                torch._foreach_div_(list(gradients.values()), self.loss_scale)
+            norms = {name: gradient.dot(gradient).sqrt() for name, gradient in gradients.items()}
+            finite = torch.stack(list(norms.values())).isfinite().all()
+            count, apply = (self.applied + 1).float(), finite.float()
+            for name, part in self.parts.items():
+                part.clip(gradients[name], norms[name], settings)
+                part.step(gradients[name].nan_to_num_(0, 0, 0).mul_(apply), count, apply, settings)
+            self.applied += finite
+            self.skipped += ~finite
+            if scale_loss:
+                growth = 1.0 + (self.applied % _LOSS_SCALE_PATIENCE == 0)
+                self.loss_scale.mul_(growth.where(finite, 0.5)).clamp_(2.0**-10, 2.0**24)
+        return {f"{name}_grad_norm": norm for name, norm in norms.items()} | {"skipped_updates": self.skipped.float()}

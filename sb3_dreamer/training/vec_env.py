@@ -1,0 +1,57 @@
+"""Turning what the user passes as ``env`` into a VecEnv that Dreamer can train on."""
+
+import warnings
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecEnv,
+    VecTransposeImage,
+    is_vecenv_wrapped,
+    unwrap_vec_normalize,
+)
+
+from sb3_dreamer.envs.make import make_env
+from sb3_dreamer.envs.wrappers import CopyFinalObservation
+from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.replay.normalization import raw_keys
+from sb3_dreamer.spaces.actions import action_codec
+from sb3_dreamer.spaces.observations import channels_come_first, check_observation_space, subspaces
+
+
+def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
+    """Check an id, an env or a VecEnv, and wrap it as SB3 would."""
+    if isinstance(env, str):
+        env = make_env(env)
+    if not isinstance(env, gym.Env | VecEnv):
+        raise DreamerError(
+            f"env must be an id, a gymnasium.Env or an SB3 VecEnv, not a {type(env).__name__}. "
+            "For several envs, use stable_baselines3.common.env_util.make_vec_env."
+        )
+    check_observation_space(env.observation_space)
+    action_codec(env.action_space)
+    if isinstance(env, gym.Env):
+        single: gym.Env = CopyFinalObservation(env)
+        if monitor and not is_wrapped(env, Monitor):
+            single = Monitor(single)
+        env = DummyVecEnv([lambda: single])
+    _warn_of_stale_statistics(env)
+    # Any layout works here. Transposing where SB3 does keeps saved agents and the zoo's envs interchangeable.
+    images = [space.shape for space in subspaces(env.observation_space).values() if is_image_space(space)]
+    all_last = all(not channels_come_first(shape) and shape[0] > min(shape) for shape in images)
+    return VecTransposeImage(env) if images and all_last and not is_vecenv_wrapped(env, VecTransposeImage) else env
+
+
+def _warn_of_stale_statistics(env: VecEnv) -> None:
+    vec_normalize = unwrap_vec_normalize(env)
+    if vec_normalize is not None and vec_normalize.norm_obs and not raw_keys(vec_normalize, env.observation_space):
+        warnings.warn(
+            "A wrapper outside VecNormalize reshapes the observations, so replay keeps them as they were normalised "
+            "when collected, and old ones go stale. Make VecNormalize the outermost wrapper, or leave it out: "
+            "Dreamer scales its inputs itself.",
+            stacklevel=1,
+        )
