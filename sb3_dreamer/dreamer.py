@@ -239,7 +239,10 @@ class Dreamer(OffPolicyAlgorithm):
             self._learner = Learner(self.policy, self.optimizers, settings)
         self.replay_buffer.batch_length = self.batch_length
         self._setup_lr_schedule()
-        self._convert_train_freq()
+        try:
+            self._convert_train_freq()
+        except ValueError as error:
+            raise DreamerError(str(error)) from error
         assert isinstance(self.train_freq, TrainFreq)
         Number(1, whole=True).check("train_freq", self.train_freq.frequency)
         if self.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:

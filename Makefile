@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install train test lint
+
+install: $(INSTALLED)
+
+# torch goes first, so that pip keeps the tested release.
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+train: $(INSTALLED)
+	$(BIN)/python train.py --env dm_control/walker-walk-v0 --n-timesteps 20000 --eval-freq 2500 --eval-episodes 2 \
+		--log-interval -2 --tensorboard-log logs/tensorboard --progress
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

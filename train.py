@@ -1,0 +1,8 @@
+"""Train with RL Zoo's flags and YAML: ``python train.py --env dm_control/walker-walk-v0``."""
+
+import sys
+
+from sb3_dreamer.zoo.cli import train
+
+if __name__ == "__main__":
+    train(sys.argv[1:])
