@@ -16,7 +16,7 @@ Pendulum-v1:
 
 dm_control/walker-walk-v0:
   policy: dmc-walker
-  n_timesteps: 100000
+  n_timesteps: 60000
 
 dm_control/cartpole-swingup-v0: &dmc
   policy: dmc

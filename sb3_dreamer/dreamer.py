@@ -435,7 +435,9 @@ class Dreamer(OffPolicyAlgorithm):
         changes = with_one_schedule({k: v for k, v in kwargs.items() if v is not None or k not in from_file})
         architecture = {**size_settings(changes.pop("size", None)), **changes.pop("policy_kwargs", {})}
         replay_changes = changes.pop("replay_buffer_kwargs", {})
-        model = super().load(path, env, choose_device(device), custom_objects, print_system_info, force_reset, **changes)  # type: ignore[arg-type]
+        vec_env = None if env is None else cls._wrap_env(env)
+        device = choose_device(device)
+        model = super().load(path, vec_env, device, custom_objects, print_system_info, force_reset, **changes)
         for name, value in architecture.items():
             if (saved := model.policy_kwargs.get(name)) != value:
                 raise DreamerError(f"The saved networks have {name}={saved!r}, not {value!r}. Leave it out of load().")

@@ -78,7 +78,9 @@ class DreamerPolicy(BasePolicy):
     def empty_memory(self, count: int) -> Memory:
         """Make the memory of ``count`` agents that have seen nothing."""
         device = self.device
-        return Memory(self.world_model.rssm.initial(count, device), torch.zeros(count, self.actions.size, device=device))
+        return Memory(
+            self.world_model.rssm.initial(count, device), torch.zeros(count, self.actions.size, device=device)
+        )
 
     @torch.no_grad()
     def step(

@@ -104,18 +104,22 @@ class PixelCorridor(Corridor):
 
 
 class Recall(gym.Env):
-    """A cue shows at the first step only, and the fourth action must match it. With no memory, the mean return is 0."""
+    """A cue, at the first step only, tells whether a door hides 2 or -2. The fourth action opens it or leaves it.
+
+    Cues alternate, so the best mean return is 1. With no memory it is 0.
+    """
 
     def __init__(self):
         self.observation_space = spaces.MultiDiscrete([3, 5])
         self.action_space = spaces.Discrete(2)
+        self.cue = 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.cue, self.steps = self.np_random.integers(2), 0
+        self.cue, self.steps = 1 - self.cue, 0
         return np.array([self.cue, 0]), {}
 
     def step(self, action):
         self.steps += 1
         ended = self.steps == 4
-        return np.array([2, self.steps]), (1.0 if action == self.cue else -1.0) * ended, ended, False, {}
+        return np.array([2, self.steps]), (4.0 * self.cue - 2) * action * ended, ended, False, {}

@@ -32,7 +32,7 @@ def _size(recurrent_size: int, width: int, latent_classes: int, conv_depth: int)
 
 
 SIZES = {
-    "tiny": _size(32, 32, 4, 2) | dict(latent_size=8),
+    "tiny": _size(32, 32, 4, 4) | dict(latent_size=8),
     "small": _size(128, 128, 8, 8),
     "1m": _size(512, 64, 4, 4),
     "12m": _size(2048, 256, 16, 16),
@@ -278,7 +278,7 @@ PRESETS = {
     "CnnPolicy": GENERAL,
     "MultiInputPolicy": GENERAL,
     "dmc": _DMC,
-    "dmc-walker": _DMC,
+    "dmc-walker": _DMC.but(budget=60_000),
     "dmc-vision": _DMC.but(budget=50_000, reconstruction_coef=1.0),
     "dreamer-v1": _V1,
     "dreamer-v2": _V2,

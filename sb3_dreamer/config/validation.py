@@ -1,11 +1,10 @@
 """Dataclass fields that check themselves against their annotations."""
 
 import dataclasses
-import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import numpy as np
 
@@ -66,18 +65,13 @@ def _check(name: str, value: Any, annotation: Any) -> Any:
     return bool(value)
 
 
-@functools.cache
-def _annotations(cls: type) -> dict[str, Any]:
-    return get_type_hints(cls, include_extras=True)
-
-
 @dataclasses.dataclass(frozen=True)
 class Checked:
     """Base of frozen dataclasses whose fields are annotated numbers, ``Literal`` choices or booleans."""
 
     def __post_init__(self) -> None:
-        for name, annotation in _annotations(type(self)).items():
-            object.__setattr__(self, name, _check(name, getattr(self, name), annotation))
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _check(field.name, getattr(self, field.name), field.type))
 
     @classmethod
     def names(cls) -> list[str]:

@@ -43,7 +43,9 @@ def make_env(
         action_repeat = dm_control.ACTION_REPEAT if is_dm_control else 1
     repeat: int = _COUNT.check("action_repeat", action_repeat)
 
-    env = dm_control.make(id, image_size if pixels else None, **kwargs) if is_dm_control else _make(id, pixels, **kwargs)
+    env = (
+        dm_control.make(id, image_size if pixels else None, **kwargs) if is_dm_control else _make(id, pixels, **kwargs)
+    )
     if repeat > 1:
         env = RepeatAction(env, repeat)
     if pixels:
@@ -60,7 +62,9 @@ def make_env(
 def register_env(env_id: str) -> str:
     """Import whatever registers ``env_id``, and give the id as Gymnasium's registry has it."""
     if not isinstance(env_id, str):
-        raise DreamerError(f"An env id is a string, not a {type(env_id).__name__}. Pass an env object to Dreamer itself.")
+        raise DreamerError(
+            f"An env id is a string, not a {type(env_id).__name__}. Pass an env object to Dreamer itself."
+        )
     module, _, name = env_id.rpartition(":")
     if name.startswith(dm_control.PREFIX):
         dm_control.register()
@@ -74,7 +78,7 @@ def register_env(env_id: str) -> str:
 
 
 def _make(env_id: str, pixels: bool, **kwargs: Any) -> gym.Env:
-    creator = gym.spec(env_id).entry_point
+    creator: Any = gym.spec(env_id).entry_point
     if isinstance(creator, str):
         if pixels and "mujoco" in creator:
             prepare_mujoco()

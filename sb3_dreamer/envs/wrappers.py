@@ -17,7 +17,13 @@ class CopyFinalObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return copy.deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, info
+        return (
+            copy.deepcopy(observation) if terminated or truncated else observation,
+            reward,
+            terminated,
+            truncated,
+            info,
+        )
 
 
 class PixelObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):

@@ -37,12 +37,12 @@ class State(NamedTuple):
 class Batch(NamedTuple):
     """Replayed sequences. Row t is the arrival at observation t::
 
-        row           0      1      2 (ends)   3 (next episode)
-        observation   x0     x1     x2         x0'
-        action        0      a0     a1         0
-        reward        0      r1     r2         0
-        is_first      1      0      0          1
-        is_last       0      0      1          0
+    row           0      1      2 (ends)   3 (next episode)
+    observation   x0     x1     x2         x0'
+    action        0      a0     a1         0
+    reward        0      r1     r2         0
+    is_first      1      0      0          1
+    is_last       0      0      1          0
     """
 
     observation: Observation  # each (T, B, ...)

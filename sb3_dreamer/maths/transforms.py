@@ -29,7 +29,7 @@ def twohot_loss(logits: Tensor, target: Tensor, bins: Tensor) -> Tensor:
     below = (torch.bucketize(target.contiguous(), bins, right=True) - 1).clamp(0, len(bins) - 2)
     share_above = ((target - bins[below]) / (bins[below + 1] - bins[below])).clamp(0, 1)
     log_probs = logits.log_softmax(-1).gather(-1, torch.stack([below, below + 1], -1))
-    return -torch.lerp(*log_probs.unbind(-1), share_above)
+    return -torch.lerp(log_probs[..., 0], log_probs[..., 1], share_above)
 
 
 def twohot_mean(logits: Tensor, bins: Tensor) -> Tensor:

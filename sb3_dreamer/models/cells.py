@@ -70,7 +70,9 @@ class BlockGRU(Cell):
         return self.action_input(action)
 
     def forward(self, recurrent: Tensor, stochastic: Tensor, action: Tensor) -> Tensor:
-        shared = self.shared(torch.cat([self.recurrent_input(recurrent), self.stochastic_input(stochastic), action], -1))
+        shared = self.shared(
+            torch.cat([self.recurrent_input(recurrent), self.stochastic_input(stochastic), action], -1)
+        )
         hidden = self.activation((shared.unflatten(-1, (BLOCKS, -1)) + self.own(recurrent)).flatten(-2))
         return _gated_update(recurrent.unflatten(-1, (BLOCKS, -1)), self.gates(hidden)).flatten(-2)
 

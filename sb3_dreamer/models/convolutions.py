@@ -141,7 +141,9 @@ class Pooled(ConvFamily):
     def decoder(self, feature_size: int) -> nn.Module:
         stack = nn.Sequential(_BlockStem(self.layers, feature_size, self.grid, self.depths[-1]))
         for inputs, outputs in pairwise([*reversed(self.depths), self.channels]):
-            stack.extend([*self.layers.conv_activation(inputs), nn.Upsample(scale_factor=2), self._conv(inputs, outputs)])
+            stack.extend(
+                [*self.layers.conv_activation(inputs), nn.Upsample(scale_factor=2), self._conv(inputs, outputs)]
+            )
         return stack.append(_CenteredSigmoid())
 
     def _conv(self, inputs: int, outputs: int) -> nn.Conv2d:

@@ -25,7 +25,9 @@ class WorldModel(nn.Module):
         features = self.rssm.feature_size
         self.decoder = Decoder(architecture, codec, features)
         self.reward_head = SCALAR_HEADS[architecture.reward_head](architecture, features, architecture.reward_layers)
-        self.continue_head = LayerFactory(architecture).mlp(features, architecture.width, architecture.continue_layers, 1)
+        self.continue_head = LayerFactory(architecture).mlp(
+            features, architecture.width, architecture.continue_layers, 1
+        )
 
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Batch
-from sb3_dreamer.replay.normalization import normalize, raw_keys
+from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.replay.storage import Streams
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import ObservationCodec
@@ -200,11 +200,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array).to(self.device)
 
-        entries = {key: self.streams.read(name, *windows) for key, name in self._columns.items()}
-        reward = self.streams.read("reward", *windows)
-        if env is not None:
-            entries = normalize(env, entries, raw_keys(env, self.observation_space))
-            reward = env.normalize_reward(reward)
+        normalization = Normalization(env, self.observation_space)
+        entries = normalization.apply({key: self.streams.read(name, *windows) for key, name in self._columns.items()})
+        reward = normalization.apply_to_reward(self.streams.read("reward", *windows))
         flags = {name: tensor(self.streams.read(name, *windows)) for name in _FLAGS}
         action = self._actions.to_model(self.streams.read("action", *windows), self.device)
         context = None

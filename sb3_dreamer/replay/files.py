@@ -78,7 +78,7 @@ def _read_streams(archive: zipfile.ZipFile, rows_held: list[int], like: Streams)
 
 def _chunks(streams: Streams) -> Iterator[tuple[int, np.ndarray]]:
     """Walk all rows a few at a time, so that no second copy of a large buffer is made."""
-    for stream, (oldest, written) in enumerate(zip(streams.oldest, streams.written, strict=True)):
+    for stream, (oldest, written) in enumerate(zip(streams.oldest.tolist(), streams.written.tolist(), strict=True)):
         for start in range(oldest, written, _CHUNK_ROWS):
             yield stream, np.arange(start, min(start + _CHUNK_ROWS, written))
 

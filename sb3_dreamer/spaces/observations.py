@@ -124,7 +124,7 @@ class ObservationCodec:
             tensors[name] = one_hot(index, self.discrete_shapes[name][0])
         for name, keys in self._image_keys.items():
             # Rendered frames can have negative strides or be read-only, and torch takes neither.
-            images = {key: torch.from_numpy(np.require(entries[key], np.uint8, "CW")).to(device) for key in keys}
+            images = {key: torch.from_numpy(np.require(entries[key], np.uint8, ["C", "W"])).to(device) for key in keys}
             tensors[name] = torch.cat([_channels_last(images[key], len(self.entries[key].shape)) for key in keys], -1)
         return tensors
 

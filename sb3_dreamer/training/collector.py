@@ -1,9 +1,5 @@
 """From env steps to replay rows."""
 
-import copy
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +9,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.replay.normalization import normalize, raw_keys
+from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import BoxActions
-from sb3_dreamer.spaces.observations import Entries
 
 
 class Exploration(NamedTuple):
@@ -72,36 +67,24 @@ class Collector:
         actions: np.ndarray,
         stored_actions: np.ndarray,
     ) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        """Step the envs with what :meth:`act` chose at ``observation``, store the step, and give ``env.step``'s result."""
-        codec = self.policy.observations
-        keys = raw_keys(vec_normalize, env.observation_space)
-
-        def raw_copy(seen: Any) -> Entries:
-            entries = codec.split(seen)
-            if vec_normalize is not None and keys:
-                entries |= {key: vec_normalize.old_obs[key] if codec.is_dict else vec_normalize.old_obs for key in keys}
-            return {key: np.array(values) for key, values in entries.items()}
-
-        before = raw_copy(observation)
-        with _unclipped(vec_normalize if keys else None):
+        """Step the envs with what :meth:`act` chose, store the step, and give the result of ``env.step``."""
+        codec, normalization = self.policy.observations, Normalization(vec_normalize, env.observation_space)
+        before = normalization.latest_raw(codec.split(observation))
+        with normalization.unclipped():
             new_observation, rewards, dones, infos = env.step(actions)
-        after = raw_copy(new_observation)
-        if vec_normalize is not None and keys:
-            new_observation = codec.join(normalize(vec_normalize, copy.deepcopy(after), keys))
+        raw = normalization.latest_raw(codec.split(new_observation))
+        after = {key: values.copy() for key, values in raw.items()}
         for index in np.flatnonzero(dones):
             # The env has already reset, so its observation belongs to the next episode.
             if (final := infos[index].get("terminal_observation")) is not None:
-                entries = codec.split(final)
-                if vec_normalize is not None:
-                    entries = normalize(vec_normalize, entries, keys, undo=True)
-                for key, value in entries.items():
+                for key, value in normalization.undo(codec.split(final)).items():
                     after[key][index] = value
 
         latent = self.policy.world_model.rssm.pack(self._memory.state).cpu().numpy()
-        raw_rewards = rewards if vec_normalize is None else vec_normalize.get_original_reward()
+        raw_rewards = normalization.latest_raw_reward(rewards)
         replay.add(codec.join(before), codec.join(after), stored_actions, raw_rewards, dones, infos, latent)
         self._is_first = np.array(dones, bool)
-        return new_observation, rewards, dones, infos
+        return codec.join(normalization.apply(raw)), rewards, dones, infos
 
 
 def reset_noise(action_noise: ActionNoise | None, dones: np.ndarray) -> None:
@@ -112,16 +95,3 @@ def reset_noise(action_noise: ActionNoise | None, dones: np.ndarray) -> None:
         action_noise.reset(np.flatnonzero(dones).tolist())
     else:
         action_noise.reset()
-
-
-@contextmanager
-def _unclipped(vec_normalize: VecNormalize | None) -> Iterator[None]:
-    """Lift the clip for one step. ``VecNormalize`` keeps no raw final observation, and a clip cannot be undone."""
-    if vec_normalize is None:
-        yield
-        return
-    limit, vec_normalize.clip_obs = vec_normalize.clip_obs, math.inf
-    try:
-        yield
-    finally:
-        vec_normalize.clip_obs = limit

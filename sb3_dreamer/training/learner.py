@@ -55,7 +55,9 @@ class Learner:
             rollout = actor_critic.imagine(world_model.rssm, start, noise, behavior)
             reward = world_model.reward_head.predict(rollout.features)
             discount = world_model.discount(rollout.features, model_settings)
-        behavior_loss, start_returns, behavior_metrics = actor_critic.loss(rollout, reward, discount, start_alive, behavior)
+        behavior_loss, start_returns, behavior_metrics = actor_critic.loss(
+            rollout, reward, discount, start_alive, behavior
+        )
 
         loss = model_loss + behavior_loss
         if behavior.replay_critic_coef:

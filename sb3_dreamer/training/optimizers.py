@@ -36,7 +36,9 @@ class Part(nn.Module):
 
     def take_gradient(self) -> Tensor:
         """Move the gradients into one flat vector."""
-        pieces = [(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten() for weight in self.weights]
+        pieces = [
+            (torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten() for weight in self.weights
+        ]
         for weight in self.weights:
             weight.grad = None
         return torch.cat(pieces)

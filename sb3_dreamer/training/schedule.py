@@ -13,7 +13,7 @@ class Ledger:
     owed_rows: float = 0.0
 
     def record_steps(self, steps: int, learning_starts: int, can_sample: bool, train_ratio: float | None) -> int:
-        """Count new steps, and give the number that earn updates. Steps spent waiting earn none, so no burst follows."""
+        """Count new steps, and give the number that earn updates. Waiting earns none, so no burst follows."""
         self.collected_steps += steps
         earning = min(steps, max(self.collected_steps - learning_starts, 0)) if can_sample else 0
         self.training_steps += earning

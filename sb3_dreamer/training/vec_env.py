@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import (
 from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.envs.wrappers import CopyFinalObservation
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.replay.normalization import raw_keys
+from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import channels_come_first, check_observation_space, subspaces
 
@@ -47,8 +47,7 @@ def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
 
 
 def _warn_of_stale_statistics(env: VecEnv) -> None:
-    vec_normalize = unwrap_vec_normalize(env)
-    if vec_normalize is not None and vec_normalize.norm_obs and not raw_keys(vec_normalize, env.observation_space):
+    if not Normalization(unwrap_vec_normalize(env), env.observation_space).is_reversible:
         warnings.warn(
             "A wrapper outside VecNormalize reshapes the observations, so replay keeps them as they were normalised "
             "when collected, and old ones go stale. Make VecNormalize the outermost wrapper, or leave it out: "

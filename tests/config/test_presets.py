@@ -76,7 +76,10 @@ def test_published_presets_hold_the_published_values(version):
 )
 def test_v3_sizes_have_the_parameter_counts_of_the_authors_networks(size, from_state, from_pixels):
     architecture = resolve("dreamer-v3", {"size": size})["policy_kwargs"]
-    for space, expected in [(spaces.Box(-1, 1, (24,)), from_state), (spaces.Box(0, 255, (64, 64, 3), np.uint8), from_pixels)]:
+    for space, expected in [
+        (spaces.Box(-1, 1, (24,)), from_state),
+        (spaces.Box(0, 255, (64, 64, 3), np.uint8), from_pixels),
+    ]:
         with torch.device("meta"):
             policy = DreamerPolicy(space, spaces.Box(-1, 1, (6,)), **architecture)
         assert sum(parameter.numel() for parameter in policy.parameters() if parameter.requires_grad) == expected
@@ -92,7 +95,9 @@ def test_every_preset_trains_and_has_a_budget_and_a_continue_head(preset):
 
 def test_arguments_override_the_size_which_overrides_the_preset():
     policy_kwargs = {"width": 24}
-    model = Dreamer("Dreamer-V1", Echo(), size="TINY", policy_kwargs=policy_kwargs, buffer_size=1e4, horizon=np.int64(7))
+    model = Dreamer(
+        "Dreamer-V1", Echo(), size="TINY", policy_kwargs=policy_kwargs, buffer_size=1e4, horizon=np.int64(7)
+    )
     assert [model.policy_kwargs[name] for name in ("width", "recurrent_size", "cell")] == [24, 32, "gru"]
     assert [(value, type(value)) for value in (model.buffer_size, model.horizon)] == [(10_000, int), (7, int)]
     assert policy_kwargs == {"width": 24}

@@ -38,7 +38,9 @@ def test_the_tanh_gaussian_starts_wide_and_corrects_its_density():
 def test_the_tanh_gaussian_estimates_its_entropy_without_bias():
     distribution, output = TanhGaussian(1), torch.tensor([0.3, -5.0]).expand(50_000, 2)
     draw = distribution.draw(output, distribution.noise((50_000,), CPU, None))
-    assert distribution.entropy(output, draw).mean() == pytest.approx(-distribution.log_prob(output, draw).mean(), abs=0.01)
+    assert distribution.entropy(output, draw).mean().item() == pytest.approx(
+        -distribution.log_prob(output, draw).mean().item(), abs=0.01
+    )
 
 
 @pytest.mark.parametrize(("mean", "raw_scale"), [(0.0, 0.0), (1.5, -3.0), (-0.4, 4.0)])

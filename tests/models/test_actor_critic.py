@@ -24,8 +24,12 @@ class Imagined:
         learner.world_model.requires_grad_(False)
         self.rollout = self.agent.imagine(rssm, start, self.noise, self.settings)
         self.r, self.d = reward_size * torch.randn(H + 1, N), torch.rand(H + 1, N)
-        self.v, self.slow = (head.predict(self.rollout.features) for head in (self.agent.critic, self.agent.slow_critic))
-        self.loss, self.start_returns, self.metrics = self.agent.loss(self.rollout, self.r, self.d, torch.ones(N), self.settings)
+        self.v, self.slow = (
+            head.predict(self.rollout.features) for head in (self.agent.critic, self.agent.slow_critic)
+        )
+        self.loss, self.start_returns, self.metrics = self.agent.loss(
+            self.rollout, self.r, self.d, torch.ones(N), self.settings
+        )
 
     def check(self, actor_terms, critic_terms):
         assert_close(self.metrics["actor_loss"], -torch.stack(actor_terms).mean(), rtol=1e-4, atol=1e-5)
@@ -42,7 +46,9 @@ def arrival_returns(r, d, v):
 def test_v1_bootstraps_from_the_live_critic_and_leaves_out_the_start():
     x = Imagined("dreamer-v1")
     returns, weights = arrival_returns(x.r, x.d, x.v), {i: x.d[1:i].prod(0) for i in range(1, H)}
-    x.check([w * returns[i] for i, w in weights.items()], [w * (x.v[i] - returns[i]) ** 2 / 2 for i, w in weights.items()])
+    x.check(
+        [w * returns[i] for i, w in weights.items()], [w * (x.v[i] - returns[i]) ** 2 / 2 for i, w in weights.items()]
+    )
 
 
 @pytest.mark.parametrize("discrete", [False, True])
@@ -117,13 +123,17 @@ def test_the_dynamics_gradient_matches_finite_differences():
 
 
 def test_the_replay_critic_bootstraps_from_imagined_returns_and_skips_last_rows():
-    x = Imagined("dreamer-v3", Echo(lengths=[3]), slow_critic="none", gamma=0.9, policy_kwargs={"critic_head": "gaussian"})
+    x = Imagined(
+        "dreamer-v3", Echo(lengths=[3]), slow_critic="none", gamma=0.9, policy_kwargs={"critic_head": "gaussian"}
+    )
     batch, features = x.batch, torch.randn(6, 4, 64)
     u = torch.empty(N).index_copy(0, x.noise.starts, x.start_returns).view(6, 4)
     target, total = u[5], 0
     for t in reversed(range(5)):
         mix = LAMBDA * (1 - batch.is_last[t + 1].float())
-        target = batch.reward[t + 1] + 0.9 * (1 - batch.is_terminal[t + 1].float()) * ((1 - mix) * u[t + 1] + mix * target)
+        target = batch.reward[t + 1] + 0.9 * (1 - batch.is_terminal[t + 1].float()) * (
+            (1 - mix) * u[t + 1] + mix * target
+        )
         total += ((1 - batch.is_last[t].float()) * (x.agent.critic.predict(features[t]) - target) ** 2 / 2).sum()
     assert batch.is_last[:-1].any()
     assert_close(x.agent.replay_loss(features, batch, x.noise.starts, x.start_returns, x.settings), total / 20)

@@ -12,7 +12,9 @@ from tests.tasks import AnySpaces, Echo
 
 
 def evaluate(learner, batch, noise, **changes):
-    return learner.world_model.loss(batch, noise.posterior, dataclasses.replace(learner.settings.world_model, **changes))
+    return learner.world_model.loss(
+        batch, noise.posterior, dataclasses.replace(learner.settings.world_model, **changes)
+    )
 
 
 @torch.no_grad()
@@ -93,7 +95,10 @@ def test_the_reward_head_predicts_the_reward_of_its_own_row(transform):
     learner, batch, noise = with_batch("dreamer-v1", reward_transform=transform)
     _, states, metrics = learner.loss(batch, noise)
     target = batch.reward.tanh() if transform == "tanh" else batch.reward
-    assert_close(metrics["reward_loss"], 0.5 * (learner.world_model.reward_head.predict(states.features) - target).square().mean())
+    assert_close(
+        metrics["reward_loss"],
+        0.5 * (learner.world_model.reward_head.predict(states.features) - target).square().mean(),
+    )
 
 
 @pytest.mark.parametrize("preset", VERSIONS)

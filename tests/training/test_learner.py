@@ -15,7 +15,9 @@ from sb3_dreamer.training.learner import Learner, make_optimizers
 from tests.helpers import VERSIONS, perturb, same, tiny, weights, with_batch
 from tests.tasks import AnySpaces, Echo
 
-MIXED = spaces.Dict(image=spaces.Box(0, 255, (3, 8, 8), np.uint8), state=spaces.Box(-1, 1, (2,)), sign=spaces.Discrete(3))
+MIXED = spaces.Dict(
+    image=spaces.Box(0, 255, (3, 8, 8), np.uint8), state=spaces.Box(-1, 1, (2,)), sign=spaces.Discrete(3)
+)
 REPRESENTATION = {"encoder", "cell", "posterior"}
 
 
@@ -121,7 +123,9 @@ def agent_with(mix):
         actions, architecture["actor_distribution"] = spaces.MultiDiscrete([2, 3]), "gaussian"
     replay = {"store_latents": settings.pop("store_latents")}
     env = AnySpaces(MIXED, actions)
-    return tiny("dmc", env, policy_kwargs=architecture, replay_buffer_kwargs=replay, free_nats=0, ent_coef=0, **settings)
+    return tiny(
+        "dmc", env, policy_kwargs=architecture, replay_buffer_kwargs=replay, free_nats=0, ent_coef=0, **settings
+    )
 
 
 MIXES = list(pairwise_mixes())
@@ -135,7 +139,9 @@ def test_mechanisms_mix_and_train_every_parameter(mix):
     logged = model.logger.name_to_value
     assert all(math.isfinite(value) for value in logged.values())
     assert (logged["train/n_updates"], logged["train/skipped_updates"]) == (4, 0)
-    assert [name for name, p in model.policy.named_parameters() if p.requires_grad and torch.equal(p, before[name])] == []
+    assert [
+        name for name, p in model.policy.named_parameters() if p.requires_grad and torch.equal(p, before[name])
+    ] == []
 
 
 class DeviceWatch(TorchDispatchMode):
@@ -163,7 +169,9 @@ def test_a_whole_update_runs_on_the_meta_device(mix):
     learner = Learner(policy, make_optimizers(policy), model._learner.settings)
     with DeviceWatch() as watch:
         latents, metrics = learner.update(batch, learner.draw_noise(batch, None))
-        learner.optimizers.minimize(policy.actor_critic.actor[0].bias.sum(), learner.settings.optimizer, scale_loss=True)
+        learner.optimizers.minimize(
+            policy.actor_critic.actor[0].bias.sum(), learner.settings.optimizer, scale_loss=True
+        )
     assert watch.count > 500
     assert watch.strays == []
     assert all(tensor.is_meta for tensor in (latents, *metrics.values()))
@@ -209,10 +217,12 @@ CHANGED = dict(
 )
 
 
-@pytest.mark.parametrize("name", sorted({*WorldModelSettings.names(), *BehaviorSettings.names(), *OptimizerSettings.names()}))
+@pytest.mark.parametrize(
+    "name", sorted({*WorldModelSettings.names(), *BehaviorSettings.names(), *OptimizerSettings.names()})
+)
 def test_every_setting_changes_the_training(name):
     def trained(**change):
-        model = tiny("dmc", Echo(), **{"free_nats": 4.0, **change})
+        model = tiny("dmc", Echo(), **change)
         model.policy.actor_critic.return_range[1] = 5
         return dict(model.learn(22).policy.named_parameters())
 

@@ -26,7 +26,9 @@ def test_adam_matches_pytorch_with_each_part_clipped_on_its_own_unscaled_norm(sc
     theirs = copy.deepcopy(ours)
     optimizers, reference = optimize(large=ours[0], small=ours[1]), torch.optim.Adam(theirs.parameters(), 0.1, eps=1e-5)
     for x in torch.randn(6, 3):
-        metrics = optimizers.minimize(30 * ours[0](x).square().sum() + 0.01 * ours[1](x).square().sum(), ADAM, scale_loss)
+        metrics = optimizers.minimize(
+            30 * ours[0](x).square().sum() + 0.01 * ours[1](x).square().sum(), ADAM, scale_loss
+        )
         reference.zero_grad()
         (30 * theirs[0](x).square().sum() + 0.01 * theirs[1](x).square().sum()).backward()
         norms = [nn.utils.clip_grad_norm_(layer.parameters(), 0.5) for layer in theirs]

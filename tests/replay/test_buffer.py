@@ -1,0 +1,152 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_dreamer import DreamerError, SequenceReplayBuffer
+from tests.tasks import Echo
+
+
+class Filler:
+    """Fills a buffer from Echo envs as SB3 would. A row's latent is a copy of its observation."""
+
+    def __init__(self, lengths, buffer_size, discrete=False, seed=0, **options):
+        self.lengths = lengths
+        self.env = DummyVecEnv([lambda i=i: Echo(i, lengths[i], discrete) for i in range(len(lengths))])
+        self.buffer = SequenceReplayBuffer(
+            buffer_size, self.env.observation_space, self.env.action_space, "cpu", len(lengths), **options
+        )
+        self.buffer.seed(np.random.SeedSequence(seed))
+        self.env.action_space.seed(seed)
+        self.discrete, self.observation = discrete, self.env.reset()
+
+    def step(self, count):
+        for _ in range(count):
+            action = np.array([self.env.action_space.sample() for _ in self.lengths])
+            new, reward, done, infos = self.env.step(action)
+            final = np.array([info.get("terminal_observation", row) for info, row in zip(infos, new, strict=True)])
+            stored = action if self.discrete else action / 2
+            self.buffer.add(self.observation, final, stored, reward, done, infos, self.observation)
+            self.observation = new
+        return self.buffer
+
+    def check(self, batch):
+        env, episode, step, echoed = batch.observation["vector"].unbind(-1)
+        length = torch.tensor(
+            [
+                [self.lengths[int(e)][int(n) % len(self.lengths[int(e)])] for e, n in zip(*row, strict=True)]
+                for row in zip(env, episode, strict=True)
+            ]
+        )
+        assert (env == env[0]).all()
+        assert torch.equal(batch.is_first, step == 0)
+        assert torch.equal(batch.is_last, step == length)
+        assert torch.equal(batch.is_terminal, batch.is_last & (episode % 2 == 1))
+        assert torch.equal(episode[1:], episode[:-1] + batch.is_last[:-1])
+        assert torch.equal(step[1:], (step[:-1] + 1) * ~batch.is_last[:-1])
+        assert torch.equal(batch.reward, echoed)
+        action = (
+            (echoed.unsqueeze(-1) == torch.tensor([1, 2, 3])).float() if self.discrete else echoed.unsqueeze(-1) / 2
+        )
+        assert torch.equal(batch.action, action)
+        if batch.context is not None:
+            previous = torch.stack([env[0], episode[0], step[0] - 1], -1)
+            assert torch.equal(batch.context[~batch.is_first[0], :3], previous[~batch.is_first[0]])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_window_is_a_true_stretch_of_one_env(seed):
+    rng = np.random.default_rng(seed)
+    n_envs, length = int(rng.integers(1, 5)), int(rng.integers(2, 12))
+    lengths = [rng.choice([1, 1, 2, 3, 7, 30, 10**6], 5).tolist() for _ in range(n_envs)]
+    filler = Filler(
+        lengths,
+        int(rng.integers(n_envs * (length + 1), n_envs * 60)),
+        discrete=rng.random() < 0.5,
+        seed=seed,
+        batch_length=length,
+        online_queue=rng.random() < 0.5,
+        latent_size=int(rng.choice([0, 4])),
+    )
+    buffer = filler.step(length)
+    for _ in range(15):
+        batch = buffer.sample(12)
+        assert batch.reward.shape == (length, 12)
+        assert buffer.size() <= buffer.buffer_size
+        filler.check(batch)
+        filler.step(rng.integers(1, 15))
+
+
+def starts(batch):
+    return [tuple(row) for row in batch.observation["vector"][0, :, :3].int().tolist()]
+
+
+def test_sampling_is_uniform_over_all_windows_that_remain():
+    buffer = Filler([[10**6], [1]], 24, batch_length=4).step(9)  # 10 rows, and the last 12 of 18
+    windows, counts = np.unique(starts(buffer.sample(16_000)), axis=0, return_counts=True)
+    expected = [[0, 0, step] for step in range(7)] + [[1, row // 2, row % 2] for row in range(6, 15)]
+    assert windows.tolist() == expected
+    assert counts == pytest.approx(np.full(16, 1000), rel=0.12)
+
+
+def test_the_online_queue_serves_each_new_window_once_and_oldest_first():
+    filler = Filler([[10**6]], 1000, batch_length=4, online_queue=True, latent_size=4)
+    buffer = filler.step(101)
+    assert starts(buffer.sample(15)) + starts(buffer.sample(9))[:5] == [(0, 0, step) for step in range(1, 100, 5)]
+    filler.step(3)
+    assert starts(buffer.sample(1)) == [(0, 0, 101)]
+    assert len({starts(buffer.sample(1))[0] for _ in range(10)}) > 5
+
+
+def test_refreshed_latents_land_on_their_own_rows_but_never_in_reused_slots():
+    filler = Filler([[10**6]], 10, batch_length=4, online_queue=True, latent_size=4)
+    buffer = filler.step(9)
+    windows = buffer.choose(1)  # rows 1 to 4
+    latents = -buffer.read(windows).observation["vector"]
+    latents[3, 0, 0] = float("nan")
+    filler.step(2)  # rows 10 and 11 evict rows 0 and 1
+    buffer.refresh_latents(windows, latents)
+    assert buffer.streams.read("latent", 0, np.arange(2, 12))[:, 2].tolist() == [-2, -3, 4, 5, 6, 7, 8, 9, 10, 0]
+
+
+def test_a_cut_episode_ends_without_terminating():
+    filler = Filler([[10**6]], 100, batch_length=5)
+    filler.step(2).end_episodes()
+    filler.observation = filler.env.reset()
+    batch = filler.step(1).sample(1)
+    assert batch.is_first.flatten().tolist() == [1, 0, 0, 1, 0]
+    assert batch.is_last.flatten().tolist() == [0, 0, 1, 0, 0]
+    assert not batch.is_terminal.any()
+
+
+def test_rows_survive_as_the_storage_grows_and_wraps():
+    filler = Filler([[7], [300]], 9000, batch_length=20, latent_size=4)
+    sizes = set()
+    for _ in range(8):
+        filler.check(filler.step(700).sample(50))
+        sizes.add(filler.buffer.streams.nbytes)
+    assert len(sizes) == 3
+    assert filler.buffer.full
+    assert filler.buffer.size() == 9000
+
+
+def test_images_are_stored_once_as_bytes_and_memory_grows_with_use():
+    space = spaces.Box(0, 255, (3, 64, 64), np.uint8)
+    buffer = SequenceReplayBuffer(10**9, space, spaces.Discrete(2), "cpu", batch_length=2)
+    assert buffer.streams.nbytes == 0
+    assert len(pickle.dumps(buffer)) < 200_000
+    image = space.sample()[None]
+    buffer.add(image, image, np.zeros(1), np.zeros(1), np.zeros(1), [{}])
+    assert buffer.streams.nbytes < 2048 * 1.01 * image.nbytes
+    assert (
+        sum(np.dtype((dtype, shape)).itemsize for shape, dtype in buffer.streams.layout.values()) < 1.01 * image.nbytes
+    )
+    assert torch.equal(buffer.sample(1).observation["image0"][0], torch.from_numpy(image).permute(0, 2, 3, 1))
+
+
+def test_sampling_too_early_says_so():
+    with pytest.raises(DreamerError, match="no sequence of 4 rows"):
+        Filler([[5]], 100, batch_length=4).step(2).sample(1)
