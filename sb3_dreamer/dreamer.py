@@ -3,6 +3,7 @@
 import inspect
 import io
 import pathlib
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, ClassVar, Literal, Self
 
@@ -32,7 +33,6 @@ from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.replay.files import load_replay, save_replay
 from sb3_dreamer.training.collector import Collector, Exploration, reset_noise
 from sb3_dreamer.training.fast_path import choose_device
 from sb3_dreamer.training.learner import Learner, make_optimizers
@@ -195,6 +195,7 @@ class Dreamer(OffPolicyAlgorithm):
         vars(self).update(resolved)
         self._format_version = _FORMAT_VERSION
         self._counts = asdict(Ledger())
+        self._acting_state: tuple[np.ndarray, ...] = ()
         self._logger = Logger(None, [])  # train() may be called before any learn()
         if _init_setup_model:
             self._setup_model()
@@ -214,11 +215,16 @@ class Dreamer(OffPolicyAlgorithm):
         self._collector = Collector(self.policy, self.n_envs)
         self._generator = torch.Generator(self.device)
         self._ledger = Ledger(**self._counts)
-        self._counts = vars(self._ledger)  # the same counts as a plain dict, which is what gets saved
+        if self._last_obs is not None and len(self._acting_state[0]) == self.n_envs:
+            self._collector.set_state(self._acting_state)
+        else:
+            self._last_obs = None
         self._setup_replay()
+        self._setup_lr_schedule()
         self._apply_settings()
 
     def _setup_replay(self) -> None:
+        included = vars(self).get("replay_buffer")  # by save(include=["replay_buffer"])
         self.replay_buffer = SequenceReplayBuffer(
             self._learner.settings.run.buffer_size,
             self.observation_space,
@@ -229,16 +235,22 @@ class Dreamer(OffPolicyAlgorithm):
             online_queue=self.replay_buffer_kwargs["online_queue"],
             latent_size=self.policy.world_model.rssm.packed_size if self.replay_buffer_kwargs["store_latents"] else 0,
         )
+        if included is not None:
+            included.save(file := io.BytesIO())
+            self.replay_buffer.load(file)
         self._seed_generators(self.seed)
 
     def _apply_settings(self) -> None:
         """Check the attributes, which ``load`` or the user may have changed, and put them into effect."""
-        settings = Settings.pick(vars(self))
+        settings, before = Settings.pick(vars(self)), self._learner.settings
+        if settings.run.buffer_size != before.run.buffer_size:
+            raise DreamerError("buffer_size is fixed once replay exists. Pass it to the constructor or to load().")
+        if settings.run.learning_rate != before.run.learning_rate:
+            self._setup_lr_schedule()
+        self.replay_buffer.batch_length = settings.run.batch_length
         vars(self).update(settings.flat())
-        if settings != self._learner.settings:
+        if settings != before:
             self._learner = Learner(self.policy, self.optimizers, settings)
-        self.replay_buffer.batch_length = self.batch_length
-        self._setup_lr_schedule()
         try:
             self._convert_train_freq()
         except ValueError as error:
@@ -247,6 +259,8 @@ class Dreamer(OffPolicyAlgorithm):
         Number(1, whole=True).check("train_freq", self.train_freq.frequency)
         if self.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
             raise DreamerError("A train_freq in episodes needs a single env. Give it in steps.")
+        if self.action_noise is not None and not callable(self.action_noise):
+            raise DreamerError("action_noise must be one of SB3's ActionNoise objects. A number is exploration_noise.")
         if self.action_noise is not None and not isinstance(self.action_space, spaces.Box):
             raise DreamerError("action_noise needs continuous actions. For discrete ones, set exploration_noise.")
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
@@ -293,7 +307,7 @@ class Dreamer(OffPolicyAlgorithm):
         if self.env is None:
             raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
         self._apply_settings()
-        if reset_num_timesteps or self._last_obs is None or not self._collector.has_acted:
+        if reset_num_timesteps or self._last_obs is None:
             self._collector.restart()
             self.replay_buffer.end_episodes()
         total_timesteps, callback = self._setup_learn(
@@ -335,11 +349,11 @@ class Dreamer(OffPolicyAlgorithm):
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             warming_up = self._ledger.collected_steps < learning_starts
             exploration = Exploration(warming_up, self._scheduled(self.exploration_noise), action_noise)
-            actions, buffer_actions = self._collector.act(self._last_obs, exploration)
+            # If the step raises, the envs are in an unknown state, and the next learn() must reset them.
+            obs, self._last_obs = self._last_obs, None
+            actions, buffer_actions = self._collector.act(obs, exploration)
             # Unlike SB3, store before the callbacks run: one that stops or saves must not lose the step.
-            new_obs, rewards, dones, infos = self._collector.step(
-                env, self._vec_normalize_env, replay_buffer, self._last_obs, actions, buffer_actions
-            )
+            new_obs, rewards, dones, infos = self._collector.step(env, replay_buffer, obs, actions, buffer_actions)
             self._last_obs, self._last_episode_starts = new_obs, dones
             self._ledger.record_steps(env.num_envs, learning_starts, replay_buffer.can_sample(), self.train_ratio)
             self.num_timesteps += env.num_envs
@@ -368,14 +382,14 @@ class Dreamer(OffPolicyAlgorithm):
         """
         if gradient_steps <= 0:
             return
+        if any(vars(self)[name] != value for name, value in self._learner.settings.flat().items()):
+            self._apply_settings()
         batch_size = batch_size or self.batch_size
-        rates = {"world_model": self._scheduled(self.learning_rate)}
+        rates = {"world_model": self._scheduled(self.lr_schedule)}
         for part, given in (("actor", self.actor_learning_rate), ("critic", self.critic_learning_rate)):
             rates[part] = self._rate_ratios[part] * rates["world_model"] if given is None else self._scheduled(given)
         self.optimizers.set_learning_rates(rates)
-        metrics = self._learner.train(
-            self.replay_buffer, gradient_steps, batch_size, self._vec_normalize_env, self._generator
-        )
+        metrics = self._learner.train(self.replay_buffer, gradient_steps, batch_size, self.env, self._generator)
         self._n_updates += gradient_steps
         self._ledger.replayed_rows += gradient_steps * batch_size * self.batch_length
         metrics |= {
@@ -389,6 +403,8 @@ class Dreamer(OffPolicyAlgorithm):
             self.logger.record(f"train/{name}", value)
 
     def _updates_due(self, earning_steps: int) -> int:
+        if not self.replay_buffer.can_sample():  # an agent saved with updates owed, and loaded without its replay
+            return 0
         if self.gradient_steps is None:
             return self._ledger.take_updates(self.batch_size * self.batch_length)
         return earning_steps if self.gradient_steps < 0 or not earning_steps else self.gradient_steps
@@ -405,7 +421,7 @@ class Dreamer(OffPolicyAlgorithm):
 
         :param path: A file, or its path; ``.pkl`` is added to one with no suffix, as in SB3
         """
-        save_replay(self.replay_buffer, path)
+        self.replay_buffer.save(path)
 
     def load_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """Replace replay by a saved one, from the same spaces and number of envs.
@@ -413,10 +429,21 @@ class Dreamer(OffPolicyAlgorithm):
         :param path: A file from ``save_replay_buffer``, or its path
         :param truncate_last_traj: End the saved episodes. Pass false only if the live envs continue them
         """
-        load_replay(self.replay_buffer, path)
+        self.replay_buffer.load(path)
         if truncate_last_traj:
             self._collector.restart()
             self.replay_buffer.end_episodes()
+
+    def save(
+        self,
+        path: str | pathlib.Path | io.BufferedIOBase,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """Save the agent, as in SB3."""
+        # Private objects go in as plain data, so that no file depends on where their classes live.
+        self._counts, self._acting_state = asdict(self._ledger), self._collector.get_state()
+        super().save(path, exclude, include)
 
     @classmethod
     def load(
@@ -430,7 +457,7 @@ class Dreamer(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> Self:
         """Load an agent, as in SB3. ``env`` may be an id, and ``kwargs`` may change any setting but the networks'."""
-        refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer, OffPolicyAlgorithm))
+        refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer))
         from_file = {*Settings.names(), "size", "policy_kwargs", "replay_buffer_kwargs", "train_freq"}
         changes = with_one_schedule({k: v for k, v in kwargs.items() if v is not None or k not in from_file})
         architecture = {**size_settings(changes.pop("size", None)), **changes.pop("policy_kwargs", {})}

@@ -70,10 +70,9 @@ class DreamerPolicy(BasePolicy):
         is_first = np.zeros(count, bool) if episode_start is None else np.array(episode_start, bool).reshape(-1)
         if len(is_first) not in (1, count):
             raise DreamerError(f"episode_start has {len(is_first)} values. Give one for each of {count} observations.")
-        memory = self.step(entries, self._memory_from(state, count), is_first, deterministic)
+        memory = self.step(entries, self.memory_from_arrays(state, count), is_first, deterministic)
         action = self.actions.to_env(self.actions.to_stored(memory.action))
-        next_state = tuple(part.cpu().numpy() for part in (*memory.state, memory.action))
-        return action if is_batch else action.squeeze(0), next_state
+        return action if is_batch else action.squeeze(0), self.memory_to_arrays(memory)
 
     def empty_memory(self, count: int) -> Memory:
         """Make the memory of ``count`` agents that have seen nothing."""
@@ -101,7 +100,13 @@ class DreamerPolicy(BasePolicy):
         state = self.world_model.observe(*memory, observation, torch.from_numpy(is_first).to(device), latent_noise)
         return Memory(state, self.actor_critic.act(state.features, action_noise)[0])
 
-    def _memory_from(self, state: tuple[np.ndarray, ...] | None, count: int) -> Memory:
+    @staticmethod
+    def memory_to_arrays(memory: Memory) -> tuple[np.ndarray, ...]:
+        """Give a memory the form that SB3 passes around as ``state``."""
+        return tuple(part.cpu().numpy() for part in (*memory.state, memory.action))
+
+    def memory_from_arrays(self, state: tuple[np.ndarray, ...] | None, count: int) -> Memory:
+        """Undo :meth:`memory_to_arrays` for ``count`` envs."""
         if state is None:
             return self.empty_memory(count)
         rssm, device = self.world_model.rssm, self.device

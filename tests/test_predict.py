@@ -58,3 +58,9 @@ def test_evaluate_policy_takes_the_model_or_the_policy():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(DreamerError, match=message):
         tiny().predict(**arguments)
+
+
+def test_an_episode_start_clears_even_a_state_of_nans(model):
+    fresh, state = model.predict(OBSERVATIONS, deterministic=True)
+    spoilt = tuple(part * np.nan for part in state)
+    np.testing.assert_equal(model.predict(OBSERVATIONS, spoilt, np.ones(3), deterministic=True)[0], fresh)

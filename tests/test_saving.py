@@ -5,6 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from torch.testing import assert_close
@@ -73,6 +74,34 @@ def test_loading_into_the_live_env_goes_on_from_its_observation(path):
     model.save(path)
     loaded = Dreamer.load(path, model.get_env(), force_reset=False).learn(2, reset_num_timesteps=False)
     assert rows(loaded)["observation0"][:, 2].tolist() == [12, 13, 14]
+
+
+def test_a_loaded_agent_remembers_the_live_episode_and_can_bring_its_replay(path):
+    model = tiny(env=Echo(lengths=[100]), train_ratio=0).learn(12)
+    model.save(path, include=["replay_buffer"])
+    loaded = Dreamer.load(path, model.get_env(), force_reset=False)
+    np.testing.assert_equal(loaded._collector.get_state(), model._collector.get_state())
+    assert rows(loaded.learn(2, reset_num_timesteps=False))["observation0"][:, 2].tolist() == list(range(15))
+
+
+def test_every_mid_run_checkpoint_resumes_even_with_an_update_owed(tmp_path):
+    tiny().learn(24, CheckpointCallback(1, tmp_path))
+    for step in range(16, 24):
+        loaded = Dreamer.load(tmp_path / f"rl_model_{step}_steps.zip", Echo(lengths=[100]))
+        assert loaded.learn(13)._n_updates == (step - 10 + 8) // 4  # the first five steps wait for a sequence
+
+
+def test_a_copied_agent_saves_its_own_counts(path):
+    copy.deepcopy(tiny()).learn(30).save(path)
+    assert Dreamer.load(path)._ledger.collected_steps == 30
+
+
+def test_a_change_of_optimizer_does_not_inherit_the_others_momentum(path):
+    model = tiny("dreamer-v3", warmup_updates=0).learn(40)
+    model.save(path, include=["replay_buffer"])
+    loaded = Dreamer.load(path, optimizer="adam")
+    loaded.train(1)
+    assert 0 < np.abs(loaded.policy.parameters_to_vector() - model.policy.parameters_to_vector()).max() < 1e-3
 
 
 def test_load_takes_an_id_and_changed_settings(path):

@@ -88,3 +88,18 @@ def test_a_changed_attribute_is_checked_and_takes_effect_at_the_next_learn():
     changed.gamma = 2
     with pytest.raises(DreamerError, match="gamma must be"):
         changed.learn(1)
+
+
+def test_a_callback_can_change_settings_and_the_schedule():
+    def change(local, _):
+        local["self"].ent_coef, local["self"].lr_schedule = 1.0, lambda _: 0.02
+        return True
+
+    assert same(weights(tiny().learn(20, change)), weights(tiny(ent_coef=1.0, learning_rate=0.02).learn(20)))
+
+
+def test_a_changed_buffer_size_is_refused():
+    model = tiny()
+    model.buffer_size = 20
+    with pytest.raises(DreamerError, match="buffer_size is fixed"):
+        model.learn(1)

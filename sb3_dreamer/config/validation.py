@@ -57,8 +57,10 @@ def _check(name: str, value: Any, annotation: Any) -> Any:
         return annotation.__metadata__[0].check(name, value)
     if get_origin(annotation) is Literal:
         choices = get_args(annotation)
+        if value not in choices and not all(isinstance(choice, str) for choice in choices):
+            raise DreamerError(f"{name} must be one of {choices}, not {value!r}.")
         if value not in choices:
-            raise DreamerError(unknown_name(name, value, map(str, choices)))
+            raise DreamerError(unknown_name(name, value, choices))
         return choices[choices.index(value)]
     if not isinstance(value, bool | np.bool_):
         raise DreamerError(f"{name} must be True or False, not {value!r}.")

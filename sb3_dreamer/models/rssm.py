@@ -41,14 +41,14 @@ class RSSM(nn.Module):
 
     def prepare(self, embedding: Tensor, action: Tensor, is_first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Compute the inputs of :meth:`observe_step`, for one step or for many at once."""
-        keep = (~is_first).unsqueeze(-1).float()
-        return self.from_embedding(embedding), self.cell.embed_action(action * keep), keep
+        keep = ~is_first.unsqueeze(-1)
+        return self.from_embedding(embedding), self.cell.embed_action(action.where(keep, 0)), keep
 
     def observe_step(
         self, state: State, evidence: Tensor, action: Tensor, keep: Tensor, noise: Tensor | None
     ) -> tuple[State, Tensor]:
         """Advance (B, ...) states with an observation. Also give the posterior's parameters."""
-        recurrent = self.cell(state.recurrent * keep, state.stochastic * keep, action)
+        recurrent = self.cell(state.recurrent.where(keep, 0), state.stochastic.where(keep, 0), action)
         posterior = self.latent.parameters(self.posterior_net(self.from_recurrent(recurrent) + evidence))
         return State(recurrent, self.latent.sample(posterior, noise)), posterior
 

@@ -1,5 +1,6 @@
 """A replay buffer of sequences."""
 
+import io
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,16 +8,16 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.utils import get_device
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Batch
+from sb3_dreamer.replay.files import Path, describe_spaces, read_replay, write_replay
 from sb3_dreamer.replay.normalization import Normalization
-from sb3_dreamer.replay.storage import Streams
+from sb3_dreamer.replay.storage import LATENT, Streams
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import ObservationCodec
 
-LATENT = "latent"
 _FLAGS = ("is_first", "is_last", "is_terminal")
 
 
@@ -113,11 +114,31 @@ class SequenceReplayBuffer(ReplayBuffer):
         layout |= dict.fromkeys(_FLAGS, ((), np.dtype(bool)))
         if self._latent_size:
             layout[LATENT] = (self._latent_size,), float32
-        self.adopt(Streams(self.n_envs, self.buffer_size // self.n_envs, layout), np.zeros(self.n_envs, np.int64))
+        self._adopt(Streams(self.n_envs, self.buffer_size // self.n_envs, layout), np.zeros(self.n_envs, np.int64))
 
-    def adopt(self, streams: Streams, queue_start: np.ndarray) -> None:
-        """Replace the contents. ``queue_start`` is each stream's first row that the online queue has yet to serve."""
-        self.streams, self.queue_start = streams, queue_start
+    def save(self, path: Path) -> None:
+        """Write the rows held."""
+        write_replay(path, self.streams, self._queue_start, describe_spaces(self.observation_space, self.action_space))
+
+    def load(self, path: Path) -> None:
+        """Replace the rows held. The buffer grows if the file holds more than it does."""
+        self._adopt(*read_replay(path, self.streams, describe_spaces(self.observation_space, self.action_space)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickle holds the file format, so that it has no unused rows and names no private class.
+        self.save(file := io.BytesIO())
+        public = ("buffer_size", "observation_space", "action_space", "n_envs", "batch_length")
+        arguments = {name: getattr(self, name) for name in public}
+        arguments |= dict(device=str(self.device), online_queue=self._online_queue, latent_size=self._latent_size)
+        return {"arguments": arguments, "file": file.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SequenceReplayBuffer.__init__(self, **state["arguments"])
+        self.load(io.BytesIO(state["file"]))
+
+    def _adopt(self, streams: Streams, queue_start: np.ndarray) -> None:
+        self.streams = streams
+        self._queue_start = queue_start  # each stream's first row that the online queue has yet to serve
         self._mid_episode = streams.written > 0
         started = np.flatnonzero(self._mid_episode)
         self._mid_episode[started] = ~streams.read("is_last", started, streams.written[started] - 1)
@@ -170,11 +191,11 @@ class SequenceReplayBuffer(ReplayBuffer):
         self.streams.write("is_last", cut, self.streams.written[cut] - 1, True)
         self._mid_episode[:] = False
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Batch:  # type: ignore[override]
+    def sample(self, batch_size: int, env: VecEnv | None = None) -> Batch:  # type: ignore[override]
         """Sample sequences, time first: each field of the batch is (batch_length, batch_size, ...).
 
         :param batch_size: Number of sequences
-        :param env: Normalises the observations and rewards, if given
+        :param env: The agent's env. If it has a ``VecNormalize``, that is applied to the batch
         """
         return self.read(self.choose(batch_size), env)
 
@@ -194,13 +215,13 @@ class SequenceReplayBuffer(ReplayBuffer):
             self._serve_queue(streams, starts)
         return Windows(streams, starts + np.arange(self._window - self.batch_length, self._window)[:, None])
 
-    def read(self, windows: Windows, env: VecNormalize | None = None) -> Batch:
+    def read(self, windows: Windows, env: VecEnv | None = None) -> Batch:
         """Gather the rows of ``windows`` as tensors."""
 
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array).to(self.device)
 
-        normalization = Normalization(env, self.observation_space)
+        normalization = Normalization(env)
         entries = normalization.apply({key: self.streams.read(name, *windows) for key, name in self._columns.items()})
         reward = normalization.apply_to_reward(self.streams.read("reward", *windows))
         flags = {name: tensor(self.streams.read(name, *windows)) for name in _FLAGS}
@@ -227,14 +248,14 @@ class SequenceReplayBuffer(ReplayBuffer):
 
     def _serve_queue(self, streams: np.ndarray, starts: np.ndarray) -> None:
         """Overwrite the first picks with the windows that have waited longest."""
-        self.queue_start = np.maximum(self.queue_start, self.streams.oldest)
+        self._queue_start = np.maximum(self._queue_start, self.streams.oldest)
         for index in range(len(streams)):
-            waiting = self.streams.written - self.queue_start
+            waiting = self.streams.written - self._queue_start
             stream = waiting.argmax()
             if waiting[stream] < self._window:
                 return
-            streams[index], starts[index] = stream, self.queue_start[stream]
-            self.queue_start[stream] += self._window
+            streams[index], starts[index] = stream, self._queue_start[stream]
+            self._queue_start[stream] += self._window
 
     def _observation_columns(self, observation: Any) -> dict[str, np.ndarray]:
         return {

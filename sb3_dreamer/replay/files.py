@@ -13,8 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.save_util import open_path
 
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.replay.buffer import LATENT, SequenceReplayBuffer
-from sb3_dreamer.replay.storage import Streams
+from sb3_dreamer.replay.storage import LATENT, Streams
 from sb3_dreamer.spaces.discrete import classes_and_starts
 from sb3_dreamer.spaces.observations import subspaces
 
@@ -24,38 +23,38 @@ FORMAT_VERSION = 1
 _CHUNK_ROWS = 1024
 
 
-def save_replay(buffer: SequenceReplayBuffer, path: Path) -> None:
-    """Write the rows that ``buffer`` holds: each stream in turn, oldest row first."""
-    streams = buffer.streams
+def write_replay(path: Path, streams: Streams, queue_start: np.ndarray, description: dict[str, Any]) -> None:
+    """Write the rows that ``streams`` hold: each stream in turn, oldest row first."""
+    rows_held = (streams.written - streams.oldest).tolist()
     metadata = {
         "format_version": FORMAT_VERSION,
-        "spaces": _describe_spaces(buffer),
-        "rows": (streams.written - streams.oldest).tolist(),
-        "queue_start": np.maximum(buffer.queue_start - streams.oldest, 0).tolist(),
+        "spaces": description,
+        "rows": rows_held,
+        "queue_start": np.maximum(queue_start - streams.oldest, 0).tolist(),
     }
     with _opened(path, "w") as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("metadata.json", json.dumps(metadata))
         for name, (shape, dtype) in streams.layout.items():
-            header = {"descr": dtype.str, "fortran_order": False, "shape": (buffer.size(), *shape)}
+            header = {"descr": dtype.str, "fortran_order": False, "shape": (sum(rows_held), *shape)}
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array_header_1_0(member, header)
                 for stream, rows in _chunks(streams):
                     member.write(streams.read(name, stream, rows).tobytes())
 
 
-def load_replay(buffer: SequenceReplayBuffer, path: Path) -> None:
-    """Replace the contents of ``buffer``, which grows if the file holds more than it does."""
+def read_replay(path: Path, like: Streams, description: dict[str, Any]) -> tuple[Streams, np.ndarray]:
+    """Undo :func:`write_replay`, into new streams as large as ``like`` or, if need be, larger."""
     with _opened(path, "r") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 metadata = json.loads(archive.read("metadata.json"))
-                _check_fit(metadata, buffer, path)
-                streams = _read_streams(archive, metadata["rows"], buffer.streams)
+                _check_fit(metadata, description, len(like.written), path)
+                streams = _read_streams(archive, metadata["rows"], like)
         except DreamerError:
             raise
         except (zipfile.BadZipFile, KeyError, ValueError) as error:
             raise DreamerError(f"{path} is not a whole replay file from Dreamer.save_replay_buffer: {error}") from error
-    buffer.adopt(streams, np.array(metadata["queue_start"], np.int64))
+    return streams, np.array(metadata["queue_start"], np.int64)
 
 
 def _read_streams(archive: zipfile.ZipFile, rows_held: list[int], like: Streams) -> Streams:
@@ -83,30 +82,32 @@ def _chunks(streams: Streams) -> Iterator[tuple[int, np.ndarray]]:
             yield stream, np.arange(start, min(start + _CHUNK_ROWS, written))
 
 
-def _check_fit(metadata: dict[str, Any], buffer: SequenceReplayBuffer, path: Path) -> None:
+def _check_fit(metadata: dict[str, Any], expected: dict[str, Any], expected_envs: int, path: Path) -> None:
     if metadata["format_version"] > FORMAT_VERSION:
         raise DreamerError(f"{path} was written by a newer release of sb3_dreamer. Upgrade to open it.")
-    if metadata["spaces"] != (expected := _describe_spaces(buffer)):
+    if metadata["spaces"] != expected:
         raise DreamerError(
             f"{path} was collected with the spaces {metadata['spaces']}, but this agent has {expected}. "
             "Load it into an agent of the same env."
         )
-    if (n_envs := len(metadata["rows"])) != buffer.n_envs:
+    if (n_envs := len(metadata["rows"])) != expected_envs:
         raise DreamerError(
-            f"{path} was collected from {n_envs} env(s), but this agent has {buffer.n_envs}. "
+            f"{path} was collected from {n_envs} env(s), but this agent has {expected_envs}. "
             f"Create or load the agent with {n_envs} env(s)."
         )
 
 
-def _describe_spaces(buffer: SequenceReplayBuffer) -> dict[str, Any]:
+def describe_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> dict[str, Any]:
+    """Put as JSON all about the spaces that stored rows depend on."""
+
     def describe(space: Any) -> dict[str, Any]:
         if isinstance(space, spaces.Box):
             return {"shape": list(space.shape), "bytes": bool(space.dtype == np.uint8)}
         classes, starts = classes_and_starts(space)
         return {"shape": list(space.shape), "classes": classes.tolist(), "starts": starts.tolist()}
 
-    observation = [{"key": str(key), **describe(space)} for key, space in subspaces(buffer.observation_space).items()]
-    return {"observation": observation, "action": describe(buffer.action_space)}
+    observation = [{"key": str(key), **describe(space)} for key, space in subspaces(observation_space).items()]
+    return {"observation": observation, "action": describe(action_space)}
 
 
 @contextmanager

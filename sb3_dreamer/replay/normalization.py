@@ -6,28 +6,30 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common import vec_env
 
-from sb3_dreamer.spaces.observations import Entries, subspaces
+from sb3_dreamer.spaces.observations import Entries
+
+_KEEP_VALUES = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder, vec_env.VecTransposeImage)
 
 
 class Normalization:
     """Converts between what the agent sees and what replay stores. Without a ``VecNormalize``, they are the same.
 
-    :param space: The agent's observation space, outside all wrappers
+    :param env: The agent's env, with all its wrappers
     """
 
-    def __init__(self, wrapper: VecNormalize | None, space: spaces.Space) -> None:
-        self._wrapper: Any = wrapper
-        self._keys: list[Any] = []
-        self.is_reversible = True
-        if wrapper is not None and wrapper.norm_obs:
-            inner, outer = subspaces(wrapper.observation_space), subspaces(space)
-            keys: list[Any] = wrapper.norm_obs_keys if wrapper.norm_obs_keys is not None else [*inner]
-            # The statistics do not fit entries that an outer wrapper has reshaped. Those are stored as seen.
-            self.is_reversible = all(key in outer and outer[key].shape == inner[key].shape for key in keys)
-            self._keys = keys if self.is_reversible else []
+    def __init__(self, env: vec_env.VecEnv | None) -> None:
+        self._wrapper: Any = None if env is None else vec_env.unwrap_vec_normalize(env)
+        self.normalized_keys: list[Any] = []
+        if self._wrapper is not None and self._wrapper.norm_obs:
+            keys = self._wrapper.norm_obs_keys
+            self.normalized_keys = [None] if keys is None else keys
+        while isinstance(env, _KEEP_VALUES):
+            env = env.venv
+        # What another wrapper has made of the normalised values cannot be undone, so that is stored as seen.
+        self.is_reversible = env is self._wrapper or not self.normalized_keys
+        self._keys = self.normalized_keys if self.is_reversible else []
 
     def latest_raw(self, seen: Entries) -> Entries:
         """Copy the env's latest observation, with the raw values in place of the normalised ones."""

@@ -6,6 +6,7 @@ import numpy as np
 
 Layout = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 
+LATENT = "latent"  # the one column that can be computed again
 _FIRST_ALLOCATION = 1024  # rows of each stream
 
 

@@ -53,7 +53,9 @@ class BoxActions:
 
     def shift(self, stored: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """Add ``offset`` and stay in bounds."""
-        return (stored + offset.reshape(stored.shape)).clip(-1, 1).astype(np.float32)
+        # Each env's noise may be shaped like an action, flat, or a single number.
+        shifted = stored.reshape(len(stored), -1) + np.reshape(offset, (len(stored), -1))
+        return shifted.clip(-1, 1).astype(np.float32).reshape(stored.shape)
 
 
 class DiscreteActions:

@@ -62,7 +62,7 @@ def check_observation_space(space: spaces.Space) -> None:
                 "or one flat Dict of these. Wrap the env in gymnasium.wrappers.FlattenObservation, "
                 "or drop the entry with gymnasium.wrappers.FilterObservation."
             )
-        if len(entry.shape or ()) == 3 and sorted(entry.shape or ())[1] >= 32 and not is_image(entry):
+        if len(entry.shape or ()) == 3 and sorted(entry.shape or ())[1] >= 16 and not is_image(entry):
             warnings.warn(
                 f"{place} looks like an image but will be read as one long vector, because an image must be uint8 "
                 "with bounds 0 and 255. If VecNormalize made it float, pass norm_obs=False or norm_obs_keys.",

@@ -1,16 +1,19 @@
 """One update of the world model, the actor and the critic."""
 
 import torch
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Batch, Metrics, Noise, State
 from sb3_dreamer.models.layers import frozen
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.training.fast_path import FastPath
 from sb3_dreamer.training.optimizers import Optimizers
+
+_MOST_SKIPPED_IN_A_ROW = 50  # more than float16 needs to find its loss scale
 
 
 def make_optimizers(policy: DreamerPolicy) -> Optimizers:
@@ -83,14 +86,20 @@ class Learner:
         replay: SequenceReplayBuffer,
         updates: int,
         batch_size: int,
-        vec_normalize: VecNormalize | None,
+        env: VecEnv | None,
         generator: torch.Generator,
     ) -> dict[str, float]:
         """Run one or more updates from replay, and give the last one's metrics."""
         for _ in range(updates):
             windows = replay.choose(batch_size)
-            batch = replay.read(windows, vec_normalize)
+            batch = replay.read(windows, env)
             with torch.enable_grad():
                 latents, metrics = self.update(batch, self.draw_noise(batch, generator))
             replay.refresh_latents(windows, latents)
-        return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
+        *values, skipped_in_a_row = torch.stack([*metrics.values(), self.optimizers.skipped_in_a_row]).tolist()
+        if skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise DreamerError(
+                f"Training has diverged: the last {skipped_in_a_row:.0f} updates had gradients that were not finite, "
+                "and were skipped. Lower learning_rate, use precision='float32', or scale the env's numbers down."
+            )
+        return dict(zip(metrics, values, strict=True))

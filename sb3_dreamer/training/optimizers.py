@@ -78,6 +78,8 @@ class Optimizers(nn.Module):
 
     applied: Tensor
     skipped: Tensor
+    skipped_in_a_row: Tensor
+    was_laprop: Tensor
     loss_scale: Tensor
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
@@ -88,6 +90,8 @@ class Optimizers(nn.Module):
         device = next(self.buffers()).device
         self.register_buffer("applied", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("skipped", torch.zeros_like(self.applied))
+        self.register_buffer("skipped_in_a_row", torch.zeros_like(self.applied))
+        self.register_buffer("was_laprop", torch.zeros((), dtype=torch.bool, device=device))
         self.register_buffer("loss_scale", torch.full((), _FIRST_LOSS_SCALE, device=device))
 
     def set_learning_rates(self, rates: Mapping[str, float]) -> None:
@@ -105,11 +109,16 @@ class Optimizers(nn.Module):
             norms = {name: gradient.dot(gradient).sqrt() for name, gradient in gradients.items()}
             finite = torch.stack(list(norms.values())).isfinite().all()
             count, apply = (self.applied + 1).float(), finite.float()
+            # The two keep momentum in different units, so one must not inherit the other's from a saved agent.
+            same_optimizer = self.was_laprop == (settings.optimizer == "laprop")
+            self.was_laprop.fill_(settings.optimizer == "laprop")
             for name, part in self.parts.items():
+                part.momentum.mul_(same_optimizer)
                 part.clip(gradients[name], norms[name], settings)
                 part.step(gradients[name].nan_to_num_(0, 0, 0).mul_(apply), count, apply, settings)
             self.applied += finite
             self.skipped += ~finite
+            self.skipped_in_a_row.add_(1).mul_(~finite)
             if scale_loss:
                 growth = 1.0 + (self.applied % _LOSS_SCALE_PATIENCE == 0)
                 self.loss_scale.mul_(growth.where(finite, 0.5)).clamp_(2.0**-10, 2.0**24)

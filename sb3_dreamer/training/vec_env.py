@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import (
     VecEnv,
     VecTransposeImage,
     is_vecenv_wrapped,
-    unwrap_vec_normalize,
 )
 
 from sb3_dreamer.envs.make import make_env
@@ -20,7 +19,7 @@ from sb3_dreamer.envs.wrappers import CopyFinalObservation
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import action_codec
-from sb3_dreamer.spaces.observations import channels_come_first, check_observation_space, subspaces
+from sb3_dreamer.spaces.observations import channels_come_first, check_observation_space, is_image, subspaces
 
 
 def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
@@ -39,17 +38,25 @@ def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
         if monitor and not is_wrapped(env, Monitor):
             single = Monitor(single)
         env = DummyVecEnv([lambda: single])
-    _warn_of_stale_statistics(env)
+    _check_normalization(env)
     # Any layout works here. Transposing where SB3 does keeps saved agents and the zoo's envs interchangeable.
     images = [space.shape for space in subspaces(env.observation_space).values() if is_image_space(space)]
     all_last = all(not channels_come_first(shape) and shape[0] > min(shape) for shape in images)
     return VecTransposeImage(env) if images and all_last and not is_vecenv_wrapped(env, VecTransposeImage) else env
 
 
-def _warn_of_stale_statistics(env: VecEnv) -> None:
-    if not Normalization(unwrap_vec_normalize(env), env.observation_space).is_reversible:
+def _check_normalization(env: VecEnv) -> None:
+    normalization = Normalization(env)
+    for key, space in subspaces(env.observation_space).items():
+        stays_integer = not normalization.is_reversible and space.dtype.kind != "f"
+        if key in normalization.normalized_keys and (is_image(space) or stays_integer):
+            raise DreamerError(
+                f"VecNormalize makes floats of an observation whose space stays {space}. "
+                "Leave that one alone with norm_obs=False or norm_obs_keys."
+            )
+    if not normalization.is_reversible:
         warnings.warn(
-            "A wrapper outside VecNormalize reshapes the observations, so replay keeps them as they were normalised "
+            "A wrapper outside VecNormalize may change the observations, so replay keeps them as they were normalised "
             "when collected, and old ones go stale. Make VecNormalize the outermost wrapper, or leave it out: "
             "Dreamer scales its inputs itself.",
             stacklevel=1,

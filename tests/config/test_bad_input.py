@@ -6,13 +6,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.noise import NormalActionNoise
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_dreamer import Dreamer, DreamerError
 from tests.helpers import tiny
 from tests.tasks import AnySpaces, Echo
 
 BOX = spaces.Box(-1, 1, (2,))
+GREY = spaces.Box(0, 255, (10, 12), np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,9 @@ BOX = spaces.Box(-1, 1, (2,))
         (dict(preset="dreamer-v3", policy_kwargs={"conv_depth": 3}), "even conv_depth"),
         (dict(preset="dreamer-v3", policy_kwargs={"latent_classes": 1}), "latent_classes to 2"),
         (dict(env=Echo(discrete=True), action_noise=NormalActionNoise(np.zeros(1), np.ones(1))), "exploration_noise"),
+        (dict(action_noise=0.1), "A number is exploration_noise"),
+        (dict(compile="True"), "one of ('auto', True, False)"),
+        (dict(env=VecNormalize(DummyVecEnv([lambda: AnySpaces(GREY, BOX)]))), "norm_obs=False"),
         (dict(device="gpu"), "Use 'auto', 'cpu', 'cuda'"),
         (dict(env="Pendulm-v1"), "Did you mean 'Pendulum-v1'"),
         (dict(env=gym.make_vec("CartPole-v1", 2)), "make_vec_env"),

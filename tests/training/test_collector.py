@@ -5,19 +5,20 @@ import functools
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
+    VecEnvWrapper,
     VecFrameStack,
     VecMonitor,
     VecNormalize,
 )
 from torch.testing import assert_close
 
-from sb3_dreamer import Dreamer
+from sb3_dreamer import Dreamer, DreamerError
 from tests.helpers import perturb, rows, tiny
 from tests.tasks import AnySpaces, Echo
 
@@ -173,9 +174,58 @@ def test_wrappers_work_in_any_order_and_replay_stays_raw(space, wrap, shapes):
     assert model.optimizers.applied == 5
 
 
-def test_a_frame_stack_outside_vec_normalize_trains_on_what_was_seen_and_warns():
+class Negate(VecEnvWrapper):
+    def reset(self):
+        return -self.venv.reset()
+
+    def step_wait(self):
+        observation, *rest = self.venv.step_wait()
+        return -observation, *rest
+
+
+@pytest.mark.parametrize("wrap", [lambda env: VecFrameStack(env, 2), Negate])
+def test_a_wrapper_outside_vec_normalize_trains_on_what_it_made_and_warns(wrap):
     with pytest.warns(UserWarning, match="Make VecNormalize the outermost"):
-        model = tiny(env=VecFrameStack(VecNormalize(echoes(100)), 2))
+        model = tiny(env=wrap(VecNormalize(echoes(100))))
     model.learn(30)
     np.testing.assert_equal(rows(model)["observation0"][-1], model._last_obs[0])
+    assert (model._last_obs[0, -2] < 0) == (wrap is Negate)  # the step count is above its mean
     assert model.optimizers.applied == 5
+
+
+def test_integer_final_observations_survive_vec_normalize():
+    space = spaces.Box(0, 9, (1,), np.int64)
+    env = DummyVecEnv([lambda: wrappers.TransformObservation(Echo(), lambda x: x[2:3].astype(np.int64), space)])
+    stream = rows(tiny(env=VecNormalize(env), train_ratio=0).learn(100))
+    assert stream["observation0"][stream["is_last"], 0].tolist() == [5] * 20
+
+
+def test_one_number_of_action_noise_serves_every_dimension():
+    env = AnySpaces(STATE, spaces.Box(-1, 1, (2, 3)))
+    stream = rows(tiny(env=env, action_noise=NormalActionNoise(np.full(1, 9.0), np.zeros(1))).learn(3))
+    assert (stream["action"][1:] == 1).all()
+
+
+class Faulty(Echo):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def observe(self, action):
+        moment = {"observation": (2, 3), "first observation": (2, 0)}.get(self.fault)
+        return np.full(4, np.inf, np.float32) if (self.episode, self.steps) == moment else super().observe(action)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, np.nan if (self.fault, self.episode) == ("reward", 2) else reward, *rest
+
+
+@pytest.mark.parametrize("fault", ["observation", "first observation", "reward"])
+def test_a_non_finite_number_is_refused_and_training_can_go_on(fault):
+    model = tiny(env=DummyVecEnv([Echo, lambda: Faulty(fault)]))
+    with pytest.raises(DreamerError, match=f"Env 1 returned a NaN or infinite {fault}"):
+        model.learn(100)
+    stream = rows(model.learn(30, reset_num_timesteps=False), 1)
+    assert all(np.isfinite(values).all() for values in stream.values())
+    assert (np.diff(stream["observation0"][:, 2])[~stream["is_first"][1:]] == 1).all()
+    assert model.optimizers.skipped == 0

@@ -6,13 +6,17 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sb3_dreamer import DreamerError
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import BehaviorSettings, OptimizerSettings, WorldModelSettings
+from sb3_dreamer.maths.records import State
 from sb3_dreamer.training.learner import Learner, make_optimizers
-from tests.helpers import VERSIONS, perturb, same, tiny, weights, with_batch
+from tests.helpers import VERSIONS, perturb, rows, same, tiny, weights, with_batch
 from tests.tasks import AnySpaces, Echo
 
 MIXED = spaces.Dict(
@@ -66,6 +70,56 @@ def test_each_loss_reaches_exactly_the_parameters_it_should(preset, action_space
     if preset == "dreamer-v3":
         expected["replay_critic_loss"] = {*REPRESENTATION, "critic"}
     assert {name: parts_reached(learner, metrics[name]) for name in expected} == expected
+
+
+@pytest.mark.parametrize("preset", VERSIONS)
+def test_imagination_starts_from_the_replayed_states_under_the_models_own_reward_and_discount(preset):
+    learner, batch, noise = with_batch(preset, Echo(lengths=[2]))
+    model, agent, settings = learner.world_model, learner.actor_critic, learner.settings.behavior
+    perturb(model)
+    assert 0 < batch.is_terminal.sum() < batch.is_last.sum()
+    total, states, metrics = learner.loss(batch, noise)
+
+    agent.return_range.zero_()
+    rollout = agent.imagine(model.rssm, State(*(part.flatten(0, 1)[noise.starts] for part in states)), noise, settings)
+    reward, discount = model.reward_head.predict(rollout.features), model.continue_head(rollout.features).sigmoid()
+    alive = 1 - batch.is_terminal.flatten()[noise.starts].float()
+    behavior_loss = agent.loss(rollout, reward, discount[..., 0], alive, settings)[0]
+    assert_close(metrics["actor_loss"] + metrics["critic_loss"], behavior_loss)
+    assert_close(total, metrics["world_model_loss"] + behavior_loss + 0.3 * metrics.get("replay_critic_loss", 0))
+
+
+def test_the_actors_input_is_constant_at_every_imagined_step():
+    learner, batch, noise = with_batch("dreamer-v1")
+    attached = {"actor": [], "cell": []}
+    for name, module in [("actor", learner.actor_critic.actor), ("cell", learner.world_model.rssm.cell)]:
+        module.register_forward_pre_hook(lambda _, inputs, name=name: attached[name].append(inputs[0].requires_grad))
+    learner.loss(batch, noise)
+    assert attached["actor"] == [False] * 3
+    assert attached["cell"][-3:] == [False, True, True]
+
+
+def test_a_real_update_gets_queued_normalised_rows_and_writes_its_latents_back(monkeypatch):
+    env = VecNormalize(DummyVecEnv([lambda: Echo(lengths=[1000])]))
+    model = tiny("dreamer-v3", env, learning_starts=40).learn(40)
+    calls, update = [], model._learner.update
+    monkeypatch.setattr(model._learner, "update", lambda *args: calls.append((args[0], update(*args))) or calls[0][1])
+    before = rows(model)
+    model.train(1)
+    ((batch, (latents, _)),) = calls
+    queued = np.arange(28).reshape(4, 7).T[1:]
+    np.testing.assert_allclose(batch.observation["vector"], env.normalize_obs(before["observation0"][queued]))
+    assert not np.array_equal(before["latent"][queued], latents)
+    before["latent"][queued] = latents
+    np.testing.assert_equal(rows(model), before)
+
+
+def test_a_run_of_skipped_updates_is_an_error():
+    model = tiny().learn(10)
+    model.policy.world_model.reward_head.mlp[-1].bias.data.fill_(float("inf"))
+    model.train(49)
+    with pytest.raises(DreamerError, match="diverged"):
+        model.train(1)
 
 
 CHOICES = {

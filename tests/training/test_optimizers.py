@@ -72,6 +72,7 @@ def test_a_non_finite_gradient_skips_the_update_and_halves_the_loss_scale(settin
     everything = nn.ModuleList([first, second, optimizers])
     expected = copy.deepcopy(everything.state_dict())
     expected["2.skipped"] += 1
+    expected["2.skipped_in_a_row"] += 1
     expected["2.loss_scale"] /= 2
     assert optimizers.minimize(bad * first.weight.sum() + second.weight.sum(), settings, True)["skipped_updates"] == 1
     assert_close(everything.state_dict(), expected, rtol=0, atol=0)
