@@ -34,9 +34,10 @@ from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.training.collector import Collector, Exploration, reset_noise
-from sb3_dreamer.training.fast_path import choose_device
+from sb3_dreamer.training.fast_path import choose_device, compilation_repays
 from sb3_dreamer.training.learner import Learner, make_optimizers
 from sb3_dreamer.training.schedule import Ledger
+from sb3_dreamer.training.stopwatch import Stopwatch
 from sb3_dreamer.training.vec_env import as_vec_env
 
 _FORMAT_VERSION = 1
@@ -93,7 +94,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param adaptive_clip: Limit on each tensor's gradient norm, relative to its weights' norm; 0 for none
     :param weight_decay: Share by which weights shrink at each update
     :param warmup_updates: Updates over which the learning rates rise from 0
-    :param compile: Compile the step functions; on a CPU this needs a C++ compiler
+    :param compile: Compile the step functions, and use CUDA graphs on a GPU; see docs/speed.md for ``"auto"``
     :param precision: Precision of the layers in an update. Weights, losses and acting stay float32
     :param stats_window_size: Episodes in the logged averages
     :param tensorboard_log: Folder for TensorBoard logs
@@ -110,6 +111,7 @@ class Dreamer(OffPolicyAlgorithm):
     actor_learning_rate: float | Schedule | None
     critic_learning_rate: float | Schedule | None
     exploration_noise: float | Schedule
+    compile: bool | Literal["auto"]
     _budget: int
     _rate_ratios: dict[str, float]
 
@@ -194,6 +196,7 @@ class Dreamer(OffPolicyAlgorithm):
         # Plain attributes are saved as JSON, so that retuning a preset never changes a saved agent.
         vars(self).update(resolved)
         self._format_version = _FORMAT_VERSION
+        self._auto_compiles = False
         self._counts = asdict(Ledger())
         self._acting_state: tuple[np.ndarray, ...] = ()
         self._logger = Logger(None, [])  # train() may be called before any learn()
@@ -211,8 +214,9 @@ class Dreamer(OffPolicyAlgorithm):
         self.policy = self.policy_class(self.observation_space, self.action_space, None, **self.policy_kwargs)  # type: ignore[assignment]
         self.policy.to(self.device)
         self.optimizers = make_optimizers(self.policy)
-        self._learner = Learner(self.policy, self.optimizers, Settings.pick(vars(self)))
-        self._collector = Collector(self.policy, self.n_envs)
+        self._stopwatch = Stopwatch()
+        self._learner = Learner(self.policy, self.optimizers, Settings.pick(vars(self)), self._stopwatch)
+        self._collector = Collector(self.policy, self.n_envs, self._stopwatch)
         self._generator = torch.Generator(self.device)
         self._ledger = Ledger(**self._counts)
         if self._last_obs is not None and len(self._acting_state[0]) == self.n_envs:
@@ -249,8 +253,6 @@ class Dreamer(OffPolicyAlgorithm):
             self._setup_lr_schedule()
         self.replay_buffer.batch_length = settings.run.batch_length
         vars(self).update(settings.flat())
-        if settings != before:
-            self._learner = Learner(self.policy, self.optimizers, settings)
         try:
             self._convert_train_freq()
         except ValueError as error:
@@ -265,6 +267,9 @@ class Dreamer(OffPolicyAlgorithm):
             raise DreamerError("action_noise needs continuous actions. For discrete ones, set exploration_noise.")
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
             self.action_noise = self.action_noise.base_noise
+        if settings != before:
+            self._learner = Learner(self.policy, self.optimizers, settings, self._stopwatch)
+            self._decide_compilation(0)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the global generators and the env as SB3 does, and Dreamer's own generators.
@@ -307,6 +312,7 @@ class Dreamer(OffPolicyAlgorithm):
         if self.env is None:
             raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
         self._apply_settings()
+        self._decide_compilation(total_timesteps)
         if reset_num_timesteps or self._last_obs is None:
             self._collector.restart()
             self.replay_buffer.end_episodes()
@@ -314,6 +320,7 @@ class Dreamer(OffPolicyAlgorithm):
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+        self._stopwatch.restart(self.num_timesteps, self._n_updates, self._ledger.replayed_rows)
         callback.on_training_start(locals(), globals())
         assert isinstance(self.train_freq, TrainFreq)
         while self.num_timesteps < total_timesteps:
@@ -351,9 +358,10 @@ class Dreamer(OffPolicyAlgorithm):
             exploration = Exploration(warming_up, self._scheduled(self.exploration_noise), action_noise)
             # If the step raises, the envs are in an unknown state, and the next learn() must reset them.
             obs, self._last_obs = self._last_obs, None
-            actions, buffer_actions = self._collector.act(obs, exploration)
-            # Unlike SB3, store before the callbacks run: one that stops or saves must not lose the step.
-            new_obs, rewards, dones, infos = self._collector.step(env, replay_buffer, obs, actions, buffer_actions)
+            with self._stopwatch.phase("collection"), self._learner.fast_path.acting():
+                actions, buffer_actions = self._collector.act(obs, exploration)
+                # Unlike SB3, store before the callbacks run: one that stops or saves must not lose the step.
+                new_obs, rewards, dones, infos = self._collector.step(env, replay_buffer, obs, actions, buffer_actions)
             self._last_obs, self._last_episode_starts = new_obs, dones
             self._ledger.record_steps(env.num_envs, learning_starts, replay_buffer.can_sample(), self.train_ratio)
             self.num_timesteps += env.num_envs
@@ -366,7 +374,9 @@ class Dreamer(OffPolicyAlgorithm):
             reset_noise(action_noise, dones)
 
             callback.update_locals(locals())
-            if not callback.on_step():
+            with self._stopwatch.phase("callbacks"):
+                continue_training = callback.on_step()
+            if not continue_training:
                 return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
             self._on_step()
             if log_interval and self._episode_num % log_interval < finished:
@@ -401,6 +411,33 @@ class Dreamer(OffPolicyAlgorithm):
         }
         for name, value in metrics.items():
             self.logger.record(f"train/{name}", value)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """Choose an action, and give the state to pass to the next call. See ``DreamerPolicy.predict``."""
+        with self._learner.fast_path.acting():
+            return self.policy.predict(observation, state, episode_start, deterministic)
+
+    def dump_logs(self) -> None:
+        """Write the log, with the speed since the last time."""
+        counts = self.num_timesteps, self._n_updates, self._ledger.replayed_rows
+        self._stopwatch.record(self.logger, self.env, self.device, *counts)
+        super().dump_logs()
+
+    def _decide_compilation(self, steps: int) -> None:
+        """Let ``"auto"`` compile for a long run. The choice is saved, so that a resumed run computes the same way."""
+        if self.compile == "auto":
+            assert isinstance(self.train_freq, TrainFreq)
+            per_rollout = self.train_freq.frequency * self.n_envs if self.train_freq.unit.value == "step" else steps
+            rate = self._learner.settings.run.updates_per_step(max(per_rollout, 1))
+            self._auto_compiles |= compilation_repays(self._learner.settings, rate * steps)
+            if self._auto_compiles:
+                self._learner.fast_path.compile_if_possible()
 
     def _updates_due(self, earning_steps: int) -> int:
         if not self.replay_buffer.can_sample():  # an agent saved with updates owed, and loaded without its replay
@@ -474,7 +511,7 @@ class Dreamer(OffPolicyAlgorithm):
         return model
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_learner", "_collector", "_generator", "_ledger"]
+        return [*super()._excluded_save_params(), "_learner", "_collector", "_generator", "_ledger", "_stopwatch"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "optimizers"], []

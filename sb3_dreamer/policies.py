@@ -11,11 +11,12 @@ from torch import Tensor
 
 from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.maths.records import State
+from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.models.actor_critic import ActorCritic
 from sb3_dreamer.models.world_model import WorldModel
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec
+from sb3_dreamer.spaces.transfer import to_device
 
 
 class Memory(NamedTuple):
@@ -48,6 +49,11 @@ class DreamerPolicy(BasePolicy):
         self.world_model = WorldModel(self.architecture, self.observations, self.actions.size)
         self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm.feature_size)
 
+    @property
+    def device(self) -> torch.device:
+        """Where the networks are. SB3's way to find this walks the modules, which is slow beside one action."""
+        return self.actor_critic.return_range.device
+
     def predict(
         self,
         observation: np.ndarray | dict[str, np.ndarray],
@@ -67,10 +73,12 @@ class DreamerPolicy(BasePolicy):
             self.set_training_mode(False)
         entries, is_batch = self.observations.as_batch(observation)
         count = len(next(iter(entries.values())))
-        is_first = np.zeros(count, bool) if episode_start is None else np.array(episode_start, bool).reshape(-1)
+        is_first = np.array(False if episode_start is None else episode_start, bool).reshape(-1)
         if len(is_first) not in (1, count):
             raise DreamerError(f"episode_start has {len(is_first)} values. Give one for each of {count} observations.")
-        memory = self.step(entries, self.memory_from_arrays(state, count), is_first, deterministic)
+        memory = self.step(
+            entries, self.memory_from_arrays(state, count), is_first.repeat(count // len(is_first)), deterministic
+        )
         action = self.actions.to_env(self.actions.to_stored(memory.action))
         return action if is_batch else action.squeeze(0), self.memory_to_arrays(memory)
 
@@ -81,7 +89,7 @@ class DreamerPolicy(BasePolicy):
             self.world_model.rssm.initial(count, device), torch.zeros(count, self.actions.size, device=device)
         )
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(
         self,
         entries: Entries,
@@ -97,7 +105,18 @@ class DreamerPolicy(BasePolicy):
             latent_noise = self.world_model.rssm.latent.noise(shape, device, generator)
             action_noise = self.actor_critic.distribution.noise(shape, device, generator)
         observation = self.observations.to_tensors(entries, device)
-        state = self.world_model.observe(*memory, observation, torch.from_numpy(is_first).to(device), latent_noise)
+        return self.act(memory, observation, to_device(is_first, device), latent_noise, action_noise)
+
+    def act(
+        self,
+        memory: Memory,
+        observation: Observation,
+        is_first: Tensor,
+        latent_noise: Tensor | None,
+        action_noise: Tensor | None,
+    ) -> Memory:
+        """Do the part of :meth:`step` that is a function of tensors."""
+        state = self.world_model.observe(*memory, observation, is_first, latent_noise)
         return Memory(state, self.actor_critic.act(state.features, action_noise)[0])
 
     @staticmethod
@@ -116,7 +135,7 @@ class DreamerPolicy(BasePolicy):
                 f"The state holds shapes {shapes}, but {count} observations need {expected}. "
                 "Pass what the last predict() returned for the same envs, or None."
             )
-        recurrent, stochastic, action = (torch.tensor(part, dtype=torch.float32, device=device) for part in state)
+        recurrent, stochastic, action = (to_device(np.array(part, np.float32), device) for part in state)
         return Memory(State(recurrent, stochastic), action)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:

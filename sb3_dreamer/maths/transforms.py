@@ -24,12 +24,15 @@ def twohot_bins() -> Tensor:
     return torch.cat([-upper[1:].flip(0), upper])
 
 
-def twohot_loss(logits: Tensor, target: Tensor, bins: Tensor) -> Tensor:
-    """Cross-entropy of ``logits`` (..., 255) against a raw ``target`` (...) shared between its two nearest bins."""
-    below = (torch.bucketize(target.contiguous(), bins, right=True) - 1).clamp(0, len(bins) - 2)
-    share_above = ((target - bins[below]) / (bins[below + 1] - bins[below])).clamp(0, 1)
-    log_probs = logits.log_softmax(-1).gather(-1, torch.stack([below, below + 1], -1))
-    return -torch.lerp(log_probs[..., 0], log_probs[..., 1], share_above)
+def twohot_loss(logits: Tensor, targets: Tensor, bins: Tensor) -> Tensor:
+    """Cross-entropy of ``logits`` (..., 255) against raw ``targets`` (..., n), summed over those, giving (...).
+
+    A target is shared between its two nearest bins, so only those are read.
+    """
+    below = (torch.bucketize(targets.contiguous(), bins, right=True) - 1).clamp(0, len(bins) - 2)
+    share_above = ((targets - bins[below]) / (bins[below + 1] - bins[below])).clamp(0, 1)
+    at_below, at_above = logits.log_softmax(-1).gather(-1, torch.cat([below, below + 1], -1)).chunk(2, -1)
+    return -torch.lerp(at_below, at_above, share_above).sum(-1)
 
 
 def twohot_mean(logits: Tensor, bins: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import BehaviorSettings
 from sb3_dreamer.maths import action_distributions as distributions
-from sb3_dreamer.maths.records import Batch, Metrics, Noise, State
+from sb3_dreamer.maths.records import Batch, Metrics, Noise
 from sb3_dreamer.maths.returns import imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.layers import LayerFactory, frozen
@@ -64,16 +64,32 @@ class ActorCritic(nn.Module):
         draw = self.distribution.draw(output, noise)
         return self.distribution.action(draw), output, draw
 
-    def imagine(self, rssm: RSSM, state: State, noise: Noise, settings: BehaviorSettings) -> Rollout:
-        """Roll the policy out from constant states (N, ...). Under REINFORCE, only the actor builds a graph."""
-        features, outputs, draws = [state.features], [], []
+    def dream_step(
+        self, rssm: RSSM, features: Tensor, action_noise: Tensor, prior_noise: Tensor, by_dynamics: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Act once in imagination. Give the next features (N, F), the actor's output and its draw."""
+        action, output, draw = self.act(features, action_noise)
+        state = rssm.imagine_step(rssm.split(features), action if by_dynamics else action.detach(), prior_noise)
+        return state.features, output, draw
+
+    def imagine(self, rssm: RSSM, start: Tensor, noise: Noise, settings: BehaviorSettings) -> Rollout:
+        """Roll the policy out from constant features (N, F). Under REINFORCE, only the actor builds a graph."""
+        features, outputs, draws, by_dynamics = [start], [], [], self._by_dynamics(settings)
         for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
-            action, output, draw = self.act(features[-1], action_noise)
-            state = rssm.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
-            features.append(state.features)
+            following, output, draw = self.dream_step(rssm, features[-1], action_noise, prior_noise, by_dynamics)
+            features.append(following)
             outputs.append(output)
             draws.append(draw)
         return Rollout(torch.stack(features), torch.stack(outputs), torch.stack(draws))
+
+    def value(self, features: Tensor, settings: BehaviorSettings) -> Tensor:
+        """Give the values (...) that returns bootstrap from."""
+        return (self.slow_critic if settings.slow_critic == "bootstrap" else self.critic).predict(features)
+
+    def critic_errors(self, features: Tensor, returns: Tensor, settings: BehaviorSettings) -> Tensor:
+        """Score the critic against constant ``returns``, and against the slow critic if that regularises it."""
+        anchors = [self.slow_critic.predict(features.detach())] if settings.slow_critic == "regularizer" else []
+        return self.critic.loss(self.critic(features), returns, *anchors)
 
     def loss(
         self, rollout: Rollout, reward: Tensor, discount: Tensor, start_alive: Tensor, settings: BehaviorSettings
@@ -83,9 +99,8 @@ class ActorCritic(nn.Module):
         :param reward: At each state of the rollout, (H + 1, N); ``discount`` likewise.
         :param start_alive: 0 where the start was terminal and 1 elsewhere, (N,).
         """
-        constant_features = rollout.features.detach()
-        critic_output = self.critic(constant_features)
-        value = self._bootstrap_value(rollout.features, critic_output, settings)
+        with frozen(self.critic):
+            value = self.value(rollout.features, settings)
         targets = imagined_targets(
             reward, discount, value, start_alive, settings.gamma, settings.gae_lambda, settings.value_convention
         )
@@ -102,8 +117,7 @@ class ActorCritic(nn.Module):
         entropy = self.distribution.entropy(output, draw)
         actor_loss = -(targets.actor_weight * (objective + settings.ent_coef * entropy)).mean()
 
-        states = slice(targets.first_state, -1)
-        errors = self._critic_errors(critic_output[states], constant_features[states], returns, settings)
+        errors = self.critic_errors(rollout.features[targets.first_state : -1].detach(), returns, settings)
         critic_loss = (targets.critic_weight * errors).mean()
         metrics = {
             "actor_loss": actor_loss,
@@ -123,12 +137,13 @@ class ActorCritic(nn.Module):
 
         It bootstraps from the imagined ``start_returns`` at the states ``starts``, and from the critic elsewhere.
         """
-        output = self.critic(features)
-        value = self.critic.mean(output.detach()).flatten().index_copy(0, starts, start_returns).view_as(batch.reward)
+        with frozen(self.critic):
+            value = self.value(features.detach(), settings)
+        value = value.flatten().index_copy(0, starts, start_returns).view_as(batch.reward)
         returns = replayed_returns(
             batch.reward, batch.is_last, batch.is_terminal, value, settings.gamma, settings.gae_lambda
         )
-        return (~batch.is_last[:-1] * self._critic_errors(output[:-1], features[:-1], returns, settings)).mean()
+        return (~batch.is_last[:-1] * self.critic_errors(features[:-1], returns, settings)).mean()
 
     @torch.no_grad()
     def update_slow_critic(self, settings: BehaviorSettings) -> None:
@@ -143,21 +158,6 @@ class ActorCritic(nn.Module):
         if settings.actor_gradient == "auto":
             return not isinstance(self.distribution, distributions.Categorical)
         return settings.actor_gradient == "dynamics"
-
-    def _bootstrap_value(self, features: Tensor, critic_output: Tensor, settings: BehaviorSettings) -> Tensor:
-        """Give values that pass a gradient to the states, if those have one, and never to the critic."""
-        if settings.slow_critic == "bootstrap":
-            return self.slow_critic.predict(features)
-        if not features.requires_grad:
-            return self.critic.mean(critic_output.detach())
-        with frozen(self.critic):
-            return self.critic.predict(features)
-
-    def _critic_errors(self, output: Tensor, features: Tensor, returns: Tensor, settings: BehaviorSettings) -> Tensor:
-        errors = self.critic.loss(output, returns)
-        if settings.slow_critic == "regularizer":
-            errors = errors + self.critic.loss(output, self.slow_critic.predict(features.detach()))
-        return errors
 
     def _return_scale(self, returns: Tensor) -> Tensor:
         """Track the range of the returns. The floor of 1 keeps noise from being amplified under sparse reward."""

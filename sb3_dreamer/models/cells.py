@@ -7,10 +7,15 @@ from sb3_dreamer.config.architecture import BLOCKS
 from sb3_dreamer.models.layers import LayerFactory, LayerNorm
 
 
+def _tanh(x: Tensor) -> Tensor:
+    # On a CPU, PyTorch's tanh is several times slower than its sigmoid.
+    return 2 * (2 * x).sigmoid() - 1
+
+
 def _gated_update(recurrent: Tensor, gates: Tensor) -> Tensor:
     reset, candidate, update = gates.float().chunk(3, -1)
     # The -1 biases a new cell towards keeping its state.
-    return torch.lerp(recurrent, (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
+    return torch.lerp(recurrent, _tanh(reset.sigmoid() * candidate), (update - 1).sigmoid())
 
 
 class Cell(nn.Module):
@@ -22,19 +27,21 @@ class Cell(nn.Module):
 
 
 class GRU(Cell):
-    """The ordinary GRU behind one hidden layer."""
+    """The GRU of ``torch.nn.GRUCell`` behind one hidden layer."""
 
     def __init__(self, layers: LayerFactory, size: int, stochastic_size: int, action_size: int, width: int) -> None:
         super().__init__()
         self.input = layers.hidden(stochastic_size + action_size, width)
-        self.gru = nn.GRUCell(width, size)
-        layers.initialize(self.gru.weight_ih, width, 3 * size)
-        nn.init.orthogonal_(self.gru.weight_hh)
-        nn.init.zeros_(self.gru.bias_ih)
-        nn.init.zeros_(self.gru.bias_hh)
+        self.from_input = layers.linear(width, 3 * size)
+        self.from_state = layers.linear(size, 3 * size)
+        nn.init.orthogonal_(self.from_state.weight)
 
     def forward(self, recurrent: Tensor, stochastic: Tensor, action: Tensor) -> Tensor:
-        return self.gru(self.input(torch.cat([stochastic, action], -1)).float(), recurrent).float()
+        inputs = self.input(torch.cat([stochastic, action], -1))
+        from_input, from_state = self.from_input(inputs).float(), self.from_state(recurrent).float()
+        reset, keep, candidate = zip(from_input.chunk(3, -1), from_state.chunk(3, -1), strict=True)
+        proposal = _tanh(torch.addcmul(candidate[0], (reset[0] + reset[1]).sigmoid(), candidate[1]))
+        return torch.lerp(proposal, recurrent, (keep[0] + keep[1]).sigmoid())
 
 
 class NormalizedGRU(Cell):

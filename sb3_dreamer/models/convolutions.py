@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import BLOCKS, Architecture
 from sb3_dreamer.maths.records import State
-from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.models.layers import LayerFactory, TransposedConv, UpsampledConv
 
 
 class ConvFamily(ABC):
@@ -98,7 +98,7 @@ class Unpadded(ConvFamily):
     def decoder(self, feature_size: int) -> nn.Module:
         channels = [*self._depths(32, 4, 2, 1), self.channels]
         stem = _LinearStem(self.layers, feature_size, self.grid, channels[0])
-        return nn.Sequential(stem, *self._strided(nn.ConvTranspose2d, channels, [5, 5, 6, 6], 0))
+        return nn.Sequential(stem, *self._strided(TransposedConv, channels, [5, 5, 6, 6], 0))
 
 
 class Strided(ConvFamily):
@@ -119,7 +119,7 @@ class Strided(ConvFamily):
         return nn.Sequential(
             _LinearStem(self.layers, feature_size, self.grid, channels[0]),
             *self.layers.conv_activation(channels[0]),
-            *self._strided(nn.ConvTranspose2d, channels, [4] * len(self.depths), 1),
+            *self._strided(TransposedConv, channels, [4] * len(self.depths), 1),
         )
 
 
@@ -135,19 +135,18 @@ class Pooled(ConvFamily):
     def encoder(self) -> nn.Module:
         stack = nn.Sequential()
         for inputs, outputs in pairwise([self.channels, *self.depths]):
-            stack.extend([self._conv(inputs, outputs), nn.MaxPool2d(2), *self.layers.conv_activation(outputs)])
+            stack.extend([self._conv(nn.Conv2d, inputs, outputs), nn.MaxPool2d(2)])
+            stack.extend(self.layers.conv_activation(outputs))
         return stack
 
     def decoder(self, feature_size: int) -> nn.Module:
         stack = nn.Sequential(_BlockStem(self.layers, feature_size, self.grid, self.depths[-1]))
         for inputs, outputs in pairwise([*reversed(self.depths), self.channels]):
-            stack.extend(
-                [*self.layers.conv_activation(inputs), nn.Upsample(scale_factor=2), self._conv(inputs, outputs)]
-            )
+            stack.extend([*self.layers.conv_activation(inputs), self._conv(UpsampledConv, inputs, outputs)])
         return stack.append(_CenteredSigmoid())
 
-    def _conv(self, inputs: int, outputs: int) -> nn.Conv2d:
-        return self.layers.conv(nn.Conv2d, inputs, outputs, 5, 1, 2)
+    def _conv(self, kind: type[nn.Conv2d], inputs: int, outputs: int) -> nn.Conv2d:
+        return self.layers.conv(kind, inputs, outputs, 5, 1, 2)
 
 
 CONV_FAMILIES: dict[str, type[Unpadded | Strided | Pooled]] = {

@@ -44,12 +44,12 @@ class Decoder(nn.Module):
             predictions[name] = images.float().unflatten(0, state.recurrent.shape[:-1])
         return predictions
 
-    def loss(self, state: State, scaled: Observation) -> Tensor:
-        """Sum squared errors and cross-entropies over an observation, and average over observations."""
-        sums = [
-            -(prediction.log_softmax(-2) * scaled[name]).sum()
+    def errors(self, state: State, scaled: Observation) -> Tensor:
+        """Sum the squared errors and cross-entropies of each observation, giving (...)."""
+        errors = [
+            -prediction.log_softmax(-2) * scaled[name]
             if name in self.discrete_names
-            else F.mse_loss(prediction, scaled[name], reduction="sum")
+            else F.mse_loss(prediction, scaled[name], reduction="none")
             for name, prediction in self(state).items()
         ]
-        return torch.stack(sums).sum() / math.prod(state.recurrent.shape[:-1])
+        return torch.stack([error.flatten(state.recurrent.ndim - 1).sum(-1) for error in errors]).sum(0)

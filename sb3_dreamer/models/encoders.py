@@ -35,12 +35,12 @@ class Encoder(nn.Module):
         if self.symlog and VECTOR in scaled:
             scaled[VECTOR] = symlog(scaled[VECTOR])
         for name in self.convs:
-            scaled[name] = scaled[name].float().div_(255).sub_(0.5)
+            scaled[name] = scaled[name].float() / 255 - 0.5
         return scaled
 
-    def forward(self, scaled: Observation) -> Tensor:
-        """Embed a scaled observation as (..., size)."""
-        parts = []
+    def forward(self, observation: Observation) -> Tensor:
+        """Embed an observation as (..., size)."""
+        scaled, parts = self.scale(observation), []
         if self.mlp is not None:
             flat = [scaled[VECTOR]] if VECTOR in scaled else []
             parts.append(self.mlp(torch.cat(flat + [scaled[name].flatten(-2) for name in self.discrete_names], -1)))

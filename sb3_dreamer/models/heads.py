@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import Architecture
@@ -31,8 +32,8 @@ class ScalarHead(nn.Module, ABC):
         """Read an output as a prediction (...)."""
 
     @abstractmethod
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        """Score an output against a constant ``target`` (...), giving (...)."""
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        """Score an output against each of the constant ``targets`` (...), and sum, giving (...)."""
 
 
 class GaussianHead(ScalarHead):
@@ -41,8 +42,8 @@ class GaussianHead(ScalarHead):
     def mean(self, output: Tensor) -> Tensor:
         return output.squeeze(-1)
 
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return 0.5 * (output.squeeze(-1) - target).square()
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        return 0.5 * (output - torch.stack(targets, -1)).square().sum(-1)
 
 
 class SymlogHead(GaussianHead):
@@ -51,8 +52,8 @@ class SymlogHead(GaussianHead):
     def mean(self, output: Tensor) -> Tensor:
         return symexp(super().mean(output))
 
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return super().loss(output, symlog(target))
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        return super().loss(output, *map(symlog, targets))
 
 
 class TwoHotHead(ScalarHead):
@@ -70,8 +71,8 @@ class TwoHotHead(ScalarHead):
     def mean(self, output: Tensor) -> Tensor:
         return twohot_mean(output, self.bins)
 
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return twohot_loss(output, target, self.bins)
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        return twohot_loss(output, torch.stack(targets, -1), self.bins)
 
 
 SCALAR_HEADS: dict[str, type[GaussianHead | TwoHotHead]] = {

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import BLOCKS, Architecture
+from sb3_dreamer.maths.products import block_linear, linear
 
-Conv = TypeVar("Conv", nn.Conv2d, nn.ConvTranspose2d)
+Conv = TypeVar("Conv", bound=nn.Conv2d | nn.ConvTranspose2d)
 
 _ACTIVATIONS = {"elu": nn.ELU, "relu": nn.ReLU, "silu": nn.SiLU, "tanh": nn.Tanh}
 _NORM_EPS = 1e-4
@@ -43,19 +44,54 @@ class OverChannels(nn.Module):
         return self.norm(images.movedim(1, -1)).movedim(-1, 1)
 
 
+class Linear(nn.Linear):
+    """A linear layer that takes the fastest route for its product."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
 class BlockLinear(nn.Module):
     """Eight independent linear maps, each from one eighth of the input to one eighth of the output."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(BLOCKS, inputs // BLOCKS, outputs // BLOCKS))
-        self.bias = nn.Parameter(torch.zeros(BLOCKS, 1, outputs // BLOCKS)) if bias else None
+        self.weight = nn.Parameter(torch.empty(BLOCKS, outputs // BLOCKS, inputs // BLOCKS))
+        self.bias = nn.Parameter(torch.zeros(BLOCKS, outputs // BLOCKS)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         """Map (N, inputs) to (N, 8, outputs / 8)."""
-        blocks = x.unflatten(-1, (BLOCKS, -1)).transpose(0, 1)
-        output = blocks.bmm(self.weight) if self.bias is None else self.bias.baddbmm(blocks, self.weight)
-        return output.transpose(0, 1)
+        return block_linear(x, self.weight, self.bias)
+
+
+class UpsampledConv(nn.Conv2d):
+    """Nearest-neighbour 2x upsampling and then a padded 5 x 5 convolution, computed at the lower resolution.
+
+    Each of the four pixels that one input pixel becomes sees only 3 x 3 distinct inputs. Summing the taps that fall on
+    the same input gives the same result for a third of the work.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert self.bias is not None
+        phase, tap = torch.arange(2, device=input.device), torch.arange(5, device=input.device)
+        falls_on = ((phase[:, None, None] + tap) // 2 == tap[:3, None]).float()  # (phase, input pixel, tap)
+        with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):
+            kernel = torch.einsum("pak,qbl,oikl->pqoiab", falls_on, falls_on, self.weight).flatten(0, 2)
+        phases = F.conv2d(input, kernel, self.bias.repeat(4), padding=1).movedim(1, -1)
+        count, height, width, _ = phases.shape
+        pixels = phases.unflatten(-1, (2, -1)).transpose(2, 3).reshape(count, 2 * height, 2 * width, -1)
+        return pixels.movedim(-1, 1)
+
+
+class TransposedConv(nn.ConvTranspose2d):
+    """A transposed convolution. On a single pixel it is a linear map, which is several times faster."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if input.shape[-2:] != (1, 1) or self.padding != (0, 0):
+            return super().forward(input, output_size)
+        assert self.bias is not None
+        pixels = linear(input.flatten(1), self.weight.flatten(1).T, None).unflatten(-1, self.weight.shape[1:])
+        return (pixels + self.bias[:, None, None]).contiguous(memory_format=torch.channels_last)
 
 
 class LayerFactory:
@@ -76,7 +112,7 @@ class LayerFactory:
         self, inputs: int, outputs: int, *, scale: float = 1.0, bias: bool = True, fan_in: int | None = None
     ) -> nn.Linear:
         """Make a linear layer. One that is a part of a wider layer takes the ``fan_in`` of the whole."""
-        layer = nn.Linear(inputs, outputs, bias)
+        layer = Linear(inputs, outputs, bias)
         self.initialize(layer.weight, fan_in or inputs, outputs, scale)
         if bias:
             nn.init.zeros_(layer.bias)
@@ -98,11 +134,11 @@ class LayerFactory:
 
     def activation(self, width: int) -> list[nn.Module]:
         """Make what follows a hidden linear map: the norm, if any, and the activation."""
-        return [*self._norm(width), _ACTIVATIONS[self.architecture.activation]()]
+        return [*self._norm(width), self._nonlinearity(self.architecture.activation)]
 
     def conv_activation(self, channels: int) -> list[nn.Module]:
         """Make what follows a hidden convolution."""
-        return [*map(OverChannels, self._norm(channels)), _ACTIVATIONS[self.architecture.conv_activation]()]
+        return [*map(OverChannels, self._norm(channels)), self._nonlinearity(self.architecture.conv_activation)]
 
     def hidden(self, inputs: int, width: int, depth: int = 1) -> nn.Sequential:
         """Stack ``depth`` hidden layers."""
@@ -114,6 +150,11 @@ class LayerFactory:
     def mlp(self, inputs: int, width: int, depth: int, outputs: int, scale: float = 1.0) -> nn.Sequential:
         """Stack ``depth`` hidden layers and a linear output whose initial weights are multiplied by ``scale``."""
         return self.hidden(inputs, width, depth).append(self.linear(width if depth else inputs, outputs, scale=scale))
+
+    def _nonlinearity(self, name: str) -> nn.Module:
+        # These two need only their result for the gradient, so working in place halves what a layer keeps.
+        in_place = name in ("elu", "relu") and self.architecture.norm == "none"
+        return _ACTIVATIONS[name](inplace=True) if in_place else _ACTIVATIONS[name]()
 
     def _norm(self, width: int) -> list[nn.Module]:
         if self.architecture.norm == "none":

@@ -33,20 +33,27 @@ class WorldModel(nn.Module):
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
     ) -> State:
         """Advance (B, ...) states by one real step: ``action`` led to ``observation``."""
-        embedding = self.encoder(self.encoder.scale(observation))
+        embedding = self.encoder(observation)
         return self.rssm.observe_step(state, *self.rssm.prepare(embedding, action, is_first), noise)[0]
 
-    def discount(self, features: Tensor, settings: WorldModelSettings) -> Tensor:
-        """Predict gamma times the probability of going on, (...)."""
-        probability = self._continue_logit(features).sigmoid()
-        return probability if settings.discount_in_continue else settings.gamma * probability
+    def outcomes(self, features: Tensor, settings: WorldModelSettings) -> tuple[Tensor, Tensor]:
+        """Predict the reward, and gamma times the probability of going on, both (...)."""
+        goes_on = self._continue_logit(features).sigmoid()
+        return self.reward_head.predict(features), goes_on * (1.0 if settings.discount_in_continue else settings.gamma)
+
+    def embed(self, observation: Observation) -> Tensor:
+        """Embed replayed observations."""
+        return self.encoder(observation)
+
+    def reconstruction_errors(self, state: State, observation: Observation) -> Tensor:
+        """Score how well each state describes its observation, giving (...)."""
+        return self.decoder.errors(state, self.encoder.scale(observation))
 
     def loss(self, batch: Batch, noise: Tensor, settings: WorldModelSettings) -> tuple[Tensor, State, Metrics]:
         """Give the weighted loss, the posterior states (T, B, ...) and the metrics of a batch."""
         rssm, latent = self.rssm, self.rssm.latent
-        scaled = self.encoder.scale(batch.observation)
         start = rssm.initial(noise.shape[1], noise.device) if batch.context is None else rssm.unpack(batch.context)
-        states, posterior = rssm.observe(start, self.encoder(scaled), batch.action, batch.is_first, noise)
+        states, posterior = rssm.observe(start, self.embed(batch.observation), batch.action, batch.is_first, noise)
         prior, features = rssm.prior(states.recurrent), states.features
 
         def floored(kl: Tensor) -> Tensor:
@@ -55,7 +62,7 @@ class WorldModel(nn.Module):
         kl = latent.kl(posterior.detach(), prior)
         goes_on = ~batch.is_terminal * (settings.gamma if settings.discount_in_continue else 1.0)
         losses = {
-            "reconstruction": self.decoder.loss(states, scaled),
+            "reconstruction": self.reconstruction_errors(states, batch.observation).mean(),
             "reward": self.reward_head.loss(self.reward_head(features), batch.reward).mean(),
             "continue": F.binary_cross_entropy_with_logits(self._continue_logit(features), goes_on),
             "kl_prior": floored(kl),

@@ -17,6 +17,7 @@ from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.replay.storage import LATENT, Streams
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import ObservationCodec
+from sb3_dreamer.spaces.transfer import to_device
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 
@@ -219,7 +220,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         """Gather the rows of ``windows`` as tensors."""
 
         def tensor(array: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(array).to(self.device)
+            return to_device(array, self.device)
 
         normalization = Normalization(env)
         entries = normalization.apply({key: self.streams.read(name, *windows) for key, name in self._columns.items()})

@@ -15,6 +15,7 @@ from torch import Tensor
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.categorical import one_hot
 from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, classes_and_starts
+from sb3_dreamer.spaces.transfer import to_device
 
 
 class BoxActions:
@@ -34,7 +35,7 @@ class BoxActions:
     def to_model(self, stored: np.ndarray, device: torch.device) -> Tensor:
         """Convert the stored form, which may have any leading axes."""
         leading = stored.shape[: stored.ndim - len(self.space.shape)]
-        return torch.from_numpy(stored.reshape(*leading, self.size)).to(device)
+        return to_device(stored.reshape(*leading, self.size), device)
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:
         """Convert the stored form."""
@@ -75,7 +76,7 @@ class DiscreteActions:
     def to_model(self, stored: np.ndarray, device: torch.device) -> Tensor:
         """Convert the stored form, which may have any leading axes."""
         leading = stored.shape[: stored.ndim - len(self.space.shape)]
-        index = torch.from_numpy(stored.reshape(*leading, -1).astype(np.int64) - self._starts).to(device)
+        index = to_device(stored.reshape(*leading, -1).astype(np.int64) - self._starts, device)
         return one_hot(index, self._most_classes).flatten(-2)
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.categorical import one_hot
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, classes_and_starts
+from sb3_dreamer.spaces.transfer import to_device
 
 Entries = dict[Hashable, np.ndarray]
 
@@ -118,13 +119,13 @@ class ObservationCodec:
         tensors = {}
         if self.vector_size:
             vector = np.concatenate([self._flat(entries, key) for key in self._vector_keys], -1, dtype=np.float32)
-            tensors[VECTOR] = torch.from_numpy(vector).to(device)
+            tensors[VECTOR] = to_device(vector, device)
         for name, (key, starts) in self._discrete.items():
-            index = torch.from_numpy(self._flat(entries, key).astype(np.int64) - starts).to(device)
+            index = to_device(self._flat(entries, key).astype(np.int64) - starts, device)
             tensors[name] = one_hot(index, self.discrete_shapes[name][0])
         for name, keys in self._image_keys.items():
             # Rendered frames can have negative strides or be read-only, and torch takes neither.
-            images = {key: torch.from_numpy(np.require(entries[key], np.uint8, ["C", "W"])).to(device) for key in keys}
+            images = {key: to_device(np.require(entries[key], np.uint8, ["C", "W"]), device) for key in keys}
             tensors[name] = torch.cat([_channels_last(images[key], len(self.entries[key].shape)) for key in keys], -1)
         return tensors
 

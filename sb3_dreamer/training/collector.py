@@ -13,6 +13,7 @@ from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import BoxActions
 from sb3_dreamer.spaces.observations import Entries
+from sb3_dreamer.training.stopwatch import Stopwatch
 
 
 class Exploration(NamedTuple):
@@ -26,7 +27,8 @@ class Exploration(NamedTuple):
 class Collector:
     """Acts in the training envs, with a memory and random generators that nothing else touches."""
 
-    def __init__(self, policy: DreamerPolicy, n_envs: int) -> None:
+    def __init__(self, policy: DreamerPolicy, n_envs: int, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
         self.policy = policy
         self.n_envs = n_envs
         self._generator = torch.Generator(policy.device)
@@ -79,7 +81,7 @@ class Collector:
         """Step the envs with what :meth:`act` chose, store the step, and give the result of ``env.step``."""
         codec, normalization = self.policy.observations, Normalization(env)
         before = normalization.latest_raw(codec.split(observation))
-        with normalization.unclipped():
+        with normalization.unclipped(), self._stopwatch.phase("env"):
             new_observation, rewards, dones, infos = env.step(actions)
         raw = normalization.latest_raw(codec.split(new_observation))
         after = {key: values.copy() for key, values in raw.items()}

@@ -1,17 +1,30 @@
-"""Compilation and mixed precision, applied to an update from outside."""
+"""Tiling, compilation, mixed precision and CUDA graphs, all applied to the one algorithm from outside."""
 
+import os
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from stable_baselines3.common.utils import get_device
+from torch import nn
 
-from sb3_dreamer.config.settings import RunSettings
+from sb3_dreamer.config.settings import RunSettings, Settings
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.native_libraries import import_triton_before_mesa
 from sb3_dreamer.policies import DreamerPolicy
+from sb3_dreamer.training.cuda_graph import Graphed
+from sb3_dreamer.training.tiling import tiled
+
+Function = Callable[..., Any]
+
+_TILE_ROWS = 1024
+_TILE_IMAGES = 128
+# Compiling takes about a minute. It saves about a tenth of a second an update on large batches, and nothing on small.
+_FEWEST_UPDATES_TO_COMPILE = 2000
+_FEWEST_STARTS_TO_COMPILE = 512
 
 
 def choose_device(requested: torch.device | str) -> torch.device:
@@ -29,58 +42,118 @@ def choose_device(requested: torch.device | str) -> torch.device:
     return device
 
 
+def compilation_repays(settings: Settings, updates: float) -> bool:
+    """Tell whether compiling for the CPU saves time over this many updates."""
+    starts = settings.run.batch_size * settings.run.batch_length * settings.behavior.imagination_fraction
+    return updates >= _FEWEST_UPDATES_TO_COMPILE and starts >= _FEWEST_STARTS_TO_COMPILE
+
+
 class FastPath:
-    """Within :meth:`active`, the policy's step functions are compiled and its layers run in lower precision."""
+    """Swaps the policy's hot methods for faster ones, only within :meth:`active` and :meth:`acting`.
+
+    Outside them the policy is plain, so it saves and copies as ever.
+    """
 
     def __init__(self, policy: DreamerPolicy, settings: RunSettings) -> None:
-        self._device_type = policy.device.type
+        self._policy = policy
+        self.device = policy.device
         precision = settings.precision
         if precision == "auto":
-            native = self._device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            native = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             precision = "bfloat16" if native else "float32"
         self.dtype: torch.dtype = getattr(torch, precision)
-        self._compiling = settings.compile is True
-        rssm = policy.world_model.rssm
-        self._steps = [(rssm, "observe_step"), (rssm, "imagine_step"), (policy.actor_critic, "act")]
-        self._compiled: dict[str, Callable[..., Any]] = {}
+        self.compiling = settings.compile is True
+        self._uses_graphs = self.device.type == "cuda" and settings.compile is not False
+        self._swaps: list[tuple[nn.Module, str, Function]] = []
+        self._act: Function | None = None
+
+    def compile_if_possible(self) -> None:
+        """Turn compilation on for a CPU that has a C++ compiler. On a GPU, graphs give the gain without one."""
+        if not self.compiling and self.device.type == "cpu" and shutil.which(os.environ.get("CXX", "g++")):
+            self.compiling, self._swaps, self._act = True, [], None
+
+    def capture(self, function: Function) -> Function:
+        """Run a function of tensors as a CUDA graph, where those are in use."""
+        return Graphed(function, self.device) if self._uses_graphs else function
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Speed up the policy's ``step`` and ``predict``."""
+        self._act = self._act or self.capture(self._compile(self._policy.act))
+        vars(self._policy)["act"] = self._act
+        try:
+            yield
+        finally:
+            vars(self._policy).pop("act", None)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Apply both for one forward pass. Outside it the policy is plain, so it saves, copies and acts as ever."""
-        if self._compiling and not self._compiled:
-            self._compile()
-        steps = self._steps if self._compiling else []
-        for owner, name in steps:
-            vars(owner)[name] = self._compiled[name]
+        """Apply everything to one forward pass."""
+        self._swaps = self._swaps or self._make_swaps()
+        with ExitStack() as stack:
+            for owner, name, function in self._swaps:
+                vars(owner)[name] = function
+                stack.callback(vars(owner).pop, name)
+            if self.compiling:
+                # Compile each backward pass at once, so that a failure comes where there is a way back.
+                stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+            if self.dtype != torch.float32:
+                stack.enter_context(torch.autocast(self.device.type, self.dtype))
+            yield
+
+    @contextmanager
+    def tensor_cores(self) -> Iterator[None]:
+        """Allow TF32 products on a GPU, and then put the process's own setting back."""
+        matmul = torch.backends.cuda.matmul
+        before = matmul.fp32_precision
+        if self.device.type == "cuda":
+            matmul.fp32_precision = "tf32"
         try:
-            if self.dtype == torch.float32:
-                yield
-            else:
-                with torch.autocast(self._device_type, self.dtype):
-                    yield
+            yield
         finally:
-            for owner, name in steps:
-                del vars(owner)[name]
+            matmul.fp32_precision = before
 
-    def _compile(self) -> None:
-        if import_triton_before_mesa():
-            self._compiled = {name: self._with_fallback(getattr(owner, name)) for owner, name in self._steps}
-        else:
+    def _compile(self, eager: Function) -> Function:
+        """Compile a function if compilation is on. The first failure turns it off, with a warning."""
+        if self.compiling and not import_triton_before_mesa():
             self._give_up("Triton crashes when loaded after Mesa; `import triton` before dm_control or shimmy")
+        if not self.compiling:
+            return eager
+        compiled = torch.compile(eager, dynamic=False, isolate_recompiles=True)
 
-    def _with_fallback(self, eager: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = torch.compile(eager, dynamic=False)
-
-        def step(*arguments: Any) -> Any:
-            if self._compiling:
+        def with_fallback(*arguments: Any) -> Any:
+            if self.compiling:
                 try:
                     return compiled(*arguments)
                 except torch._dynamo.exc.TorchDynamoException as error:
                     self._give_up(str(error).strip().splitlines()[0])
             return eager(*arguments)
 
-        return step
+        return with_fallback
+
+    def _make_swaps(self) -> list[tuple[nn.Module, str, Function]]:
+        world_model, actor_critic = self._policy.world_model, self._policy.actor_critic
+        observations = _TILE_IMAGES if self._policy.observations.image_shapes else _TILE_ROWS
+        # Each method, whether to compile it, and its tile. Compiling the loops around the steps would take many
+        # minutes, and compiled convolutions are no faster.
+        methods: list[tuple[nn.Module, str, bool, int | None]] = [
+            (world_model.rssm, "observe_step", True, None),
+            (actor_critic, "dream_step", True, None),
+            (world_model, "embed", False, observations),
+            (world_model, "reconstruction_errors", False, observations),
+            (world_model, "outcomes", True, _TILE_ROWS),
+            (actor_critic, "value", True, _TILE_ROWS),
+            (actor_critic, "critic_errors", True, _TILE_ROWS),
+        ]
+        swaps = []
+        for owner, name, compiles, tile in methods:
+            function = self._compile(getattr(owner, name)) if compiles else getattr(owner, name)
+            swaps.append((owner, name, tiled(function, tile) if tile and self.device.type == "cpu" else function))
+        return swaps
 
     def _give_up(self, cause: str) -> None:
-        self._compiling = False
+        self.compiling = False
         warnings.warn(f"Dreamer cannot compile, and goes on without: {cause}", stacklevel=1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_swaps": [], "_act": None}  # they are bound to this policy, not to a copy's

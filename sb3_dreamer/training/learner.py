@@ -12,6 +12,7 @@ from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.training.fast_path import FastPath
 from sb3_dreamer.training.optimizers import Optimizers
+from sb3_dreamer.training.stopwatch import Stopwatch
 
 _MOST_SKIPPED_IN_A_ROW = 50  # more than float16 needs to find its loss scale
 
@@ -25,49 +26,53 @@ def make_optimizers(policy: DreamerPolicy) -> Optimizers:
 class Learner:
     """Trains a policy from batches. It holds nothing that needs saving."""
 
-    def __init__(self, policy: DreamerPolicy, optimizers: Optimizers, settings: Settings) -> None:
+    def __init__(self, policy: DreamerPolicy, optimizers: Optimizers, settings: Settings, stopwatch: Stopwatch) -> None:
         self.world_model = policy.world_model
         self.actor_critic = policy.actor_critic
         self.optimizers = optimizers
         self.settings = settings
+        self.stopwatch = stopwatch
         self.fast_path = FastPath(policy, settings.run)
+        self._fast_update = self.fast_path.capture(self.update)
 
     def update(self, batch: Batch, noise: Noise) -> tuple[Tensor, Metrics]:
         """Take one step, and give the batch's new latents (T, B, ...) and the metrics.
 
         This is a function of tensors: shapes are fixed, nothing waits for the device, and nothing branches on data.
         """
-        with self.fast_path.active():
-            loss, states, metrics = self.loss(batch, noise)
-        metrics |= self.optimizers.minimize(loss, self.settings.optimizer, self.fast_path.dtype == torch.float16)
-        self.actor_critic.update_slow_critic(self.settings.behavior)
+        with torch.enable_grad(), self.fast_path.tensor_cores():
+            with self.fast_path.active():
+                loss, states, metrics = self.loss(batch, noise)
+            with self.stopwatch.phase("gradient_step"):
+                scale_loss = self.fast_path.dtype == torch.float16
+                metrics |= self.optimizers.minimize(loss, self.settings.optimizer, scale_loss)
+                self.actor_critic.update_slow_critic(self.settings.behavior)
         return self.world_model.rssm.pack(states), {name: value.detach() for name, value in metrics.items()}
 
     def loss(self, batch: Batch, noise: Noise) -> tuple[Tensor, State, Metrics]:
         """Sum all losses. Each reaches only the parameters that it should train."""
-        world_model, actor_critic = self.world_model, self.actor_critic
+        world_model, actor_critic, phase = self.world_model, self.actor_critic, self.stopwatch.phase
         model_settings, behavior = self.settings.world_model, self.settings.behavior
         if model_settings.reward_transform == "tanh":
             batch = batch._replace(reward=batch.reward.tanh())
 
-        model_loss, states, metrics = world_model.loss(batch, noise.posterior, model_settings)
+        with phase("world_model"):
+            model_loss, states, metrics = world_model.loss(batch, noise.posterior, model_settings)
+            features = states.features
 
-        start = State(*(part.detach().flatten(0, 1)[noise.starts] for part in states))
-        start_alive = (~batch.is_terminal).flatten()[noise.starts].float()
-        with frozen(world_model):
+        with phase("imagination"), frozen(world_model):
+            start = features.detach().flatten(0, 1)[noise.starts]
+            start_alive = (~batch.is_terminal).flatten()[noise.starts].float()
             rollout = actor_critic.imagine(world_model.rssm, start, noise, behavior)
-            reward = world_model.reward_head.predict(rollout.features)
-            discount = world_model.discount(rollout.features, model_settings)
-        behavior_loss, start_returns, behavior_metrics = actor_critic.loss(
-            rollout, reward, discount, start_alive, behavior
-        )
+            reward, discount = world_model.outcomes(rollout.features, model_settings)
 
-        loss = model_loss + behavior_loss
-        if behavior.replay_critic_coef:
-            replay_loss = actor_critic.replay_loss(states.features, batch, noise.starts, start_returns, behavior)
-            metrics["replay_critic_loss"] = replay_loss
-            loss = loss + behavior.replay_critic_coef * replay_loss
-        return loss, states, metrics | behavior_metrics
+        with phase("actor_critic"):
+            loss, start_returns, behavior_metrics = actor_critic.loss(rollout, reward, discount, start_alive, behavior)
+            if behavior.replay_critic_coef:
+                replay_loss = actor_critic.replay_loss(features, batch, noise.starts, start_returns, behavior)
+                metrics["replay_critic_loss"] = replay_loss
+                loss = loss + behavior.replay_critic_coef * replay_loss
+        return model_loss + loss, states, metrics | behavior_metrics
 
     def draw_noise(self, batch: Batch, generator: torch.Generator | None) -> Noise:
         """Draw all the randomness that an update on ``batch`` needs."""
@@ -90,11 +95,19 @@ class Learner:
         generator: torch.Generator,
     ) -> dict[str, float]:
         """Run one or more updates from replay, and give the last one's metrics."""
+        unwritten = None
         for _ in range(updates):
-            windows = replay.choose(batch_size)
-            batch = replay.read(windows, env)
-            with torch.enable_grad():
-                latents, metrics = self.update(batch, self.draw_noise(batch, generator))
+            # On a GPU, this batch is gathered and sent while the update before it is still running.
+            with self.stopwatch.phase("sampling"):
+                windows = replay.choose(batch_size)
+                batch = replay.read(windows, env)
+                noise = self.draw_noise(batch, generator)
+                if unwritten is not None:
+                    replay.refresh_latents(*unwritten)
+            with self.stopwatch.phase("update"):
+                latents, metrics = self._fast_update(batch, noise)
+            unwritten = windows, latents
+        with self.stopwatch.phase("sampling"):
             replay.refresh_latents(windows, latents)
         *values, skipped_in_a_row = torch.stack([*metrics.values(), self.optimizers.skipped_in_a_row]).tolist()
         if skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:

@@ -39,9 +39,13 @@ class Part(nn.Module):
         pieces = [
             (torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten() for weight in self.weights
         ]
+        self.forget_gradient()
+        return torch.cat(pieces)
+
+    def forget_gradient(self) -> None:
+        """Drop the gradients."""
         for weight in self.weights:
             weight.grad = None
-        return torch.cat(pieces)
 
     def clip(self, gradient: Tensor, norm: Tensor, settings: OptimizerSettings) -> None:
         """Limit the global norm, and then each tensor's norm relative to its weights', in place."""
@@ -101,6 +105,8 @@ class Optimizers(nn.Module):
 
     def minimize(self, loss: Tensor, settings: OptimizerSettings, scale_loss: bool = False) -> Metrics:
         """Take one step. ``scale_loss`` keeps small float16 gradients from rounding to zero."""
+        for part in self.parts.values():
+            part.forget_gradient()  # an update that raised, or a failed capture, may have left one
         (loss * self.loss_scale if scale_loss else loss).backward()
         with torch.no_grad():
             gradients = {name: part.take_gradient() for name, part in self.parts.items()}

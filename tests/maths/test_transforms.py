@@ -12,7 +12,7 @@ BINS = twohot_bins()
 def twohot_weights(target):
     """With uniform logits, the loss's gradient is 1/255 minus the target's weights."""
     logits = torch.zeros(255, dtype=torch.float64, requires_grad=True)
-    twohot_loss(logits, torch.tensor(target, dtype=torch.float64), BINS.double()).backward()
+    twohot_loss(logits, torch.tensor([target], dtype=torch.float64), BINS.double()).backward()
     return 1 / 255 - logits.grad
 
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from sb3_dreamer import DreamerPolicy
 from sb3_dreamer.config.resolve import resolve
 from sb3_dreamer.maths.records import State
+from sb3_dreamer.models.layers import TransposedConv, UpsampledConv
 from tests.helpers import VERSIONS, perturb
 
 IMAGE = spaces.Box(0, 255, (3, 64, 64), np.uint8)
@@ -41,15 +42,43 @@ def test_the_block_gru_follows_its_definition():
     shared = torch.cat([rms_silu(layer[0].weight @ x + layer[0].bias, layer[1].weight) for layer, x in inputs])
     eighths = [slice(4 * j, 4 * j + 4) for j in range(8)]
     y = [
-        torch.cat([cell.own.weight[j].T, cell.shared.weight[part]], 1) @ torch.cat([h[part], shared])
+        torch.cat([cell.own.weight[j], cell.shared.weight[part]], 1) @ torch.cat([h[part], shared])
         for j, part in enumerate(eighths)
     ]
     y = rms_silu(torch.cat(y) + cell.shared.bias, cell.activation[0].weight)
     expected = [
-        gate(h[part], *(cell.gates.weight[j].T @ y[part] + cell.gates.bias[j, 0]).chunk(3))
+        gate(h[part], *(cell.gates.weight[j] @ y[part] + cell.gates.bias[j]).chunk(3))
         for j, part in enumerate(eighths)
     ]
     assert_close(cell(h[None], z[None], cell.embed_action(a[None]))[0], torch.cat(expected))
+
+
+def test_the_plain_gru_is_pytorchs():
+    cell = policy_of("dreamer-v1").world_model.rssm.cell
+    perturb(cell)
+    reference = nn.GRUCell(32, 32)
+    reference.weight_ih, reference.bias_ih = cell.from_input.parameters()
+    reference.weight_hh, reference.bias_hh = cell.from_state.parameters()
+    h, z, a = torch.randn(3, 32), torch.randn(3, 8), torch.randn(3, 2)
+    assert_close(cell(h, z, a), reference(cell.input(torch.cat([z, a], -1)), h))
+
+
+def assert_same_function(ours, reference, layer, x):
+    results = []
+    for function in (ours, reference):
+        y = function(x)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])])
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_the_folded_convolution_equals_upsampling_and_then_convolving():
+    layer, x = UpsampledConv(4, 3, 5, 1, 2), torch.randn(2, 4, 3, 6, requires_grad=True)
+    assert_same_function(layer, lambda x: nn.Conv2d.forward(layer, nn.Upsample(scale_factor=2)(x)), layer, x)
+
+
+def test_the_shortcut_for_one_pixel_equals_the_transposed_convolution():
+    layer, x = TransposedConv(4, 3, 5, 2), torch.randn(2, 4, 1, 1, requires_grad=True)
+    assert_same_function(layer, lambda x: nn.ConvTranspose2d.forward(layer, x), layer, x)
 
 
 def test_the_normalized_gru_has_one_norm_across_its_gates():
@@ -105,7 +134,7 @@ def test_v3_weights_are_truncated_normals_scaled_by_the_whole_fan_in():
 def test_v1_weights_are_glorot_with_an_orthogonal_recurrence():
     rssm = policy_of("dreamer-v1", size=None).world_model.rssm
     assert rssm.prior_net[0].weight.abs().max().item() == pytest.approx(math.sqrt(6 / 400), rel=0.01)
-    assert_close(rssm.cell.gru.weight_hh.T @ rssm.cell.gru.weight_hh, torch.eye(200))
+    assert_close(rssm.cell.from_state.weight.T @ rssm.cell.from_state.weight, torch.eye(200))
 
 
 def test_v1_convolutions_have_the_published_shapes():

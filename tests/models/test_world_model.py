@@ -43,7 +43,7 @@ def test_reconstruction_is_summed_over_pixels_and_entries(preset, factor):
 def test_free_nats_floor_the_summed_kl_at_each_step_or_on_the_mean(per_step):
     learner, batch, noise = with_batch("dreamer-v3", replay_buffer_kwargs={"store_latents": False})
     model, rssm = learner.world_model, learner.world_model.rssm
-    embedding = model.encoder(model.encoder.scale(batch.observation))
+    embedding = model.encoder(batch.observation)
     states, q = rssm.observe(rssm.initial(4, "cpu"), embedding, batch.action, batch.is_first, noise.posterior)
     kl = (q * (q / rssm.prior(states.recurrent)).log()).sum((-2, -1)).detach().numpy()
     for floor in (kl.mean() - 0.01, kl.mean() + 0.01):
@@ -79,7 +79,7 @@ def test_a_perfect_continue_head_discounts_by_gamma_exactly_once(inside):
     set_output(layer, math.log(0.9 / 0.1) if inside else 30.0)
     _, states, metrics = evaluate(learner, batch, noise)
     assert torch.autograd.grad(metrics["continue_loss"], layer.bias)[0].item() == pytest.approx(0, abs=1e-6)
-    assert_close(learner.world_model.discount(states.features, learner.settings.world_model), torch.full((6, 4), 0.9))
+    assert_close(learner.world_model.outcomes(states.features, learner.settings.world_model)[1], torch.full((6, 4), 0.9))
 
 
 def test_only_terminations_enter_the_continue_target():

@@ -43,7 +43,7 @@ def test_the_steps_of_every_version_trace_as_whole_graphs(preset, monkeypatch):
     real_compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda step, **_: real_compile(step, backend="eager", fullgraph=True))
     model = tiny(preset, compile=True).learn(18)
-    assert model._learner.fast_path._compiling
+    assert model._learner.fast_path.compiling
     assert_close(weights(model), weights(tiny(preset).learn(18)))
 
 

@@ -1,0 +1,186 @@
+"""Time this package against SheepRL and TorchRL, on the same models, batches, precision and threads.
+
+The peers are installed from PyPI into an environment of their own. Each contender runs in its own process, and they
+take turns, one update at a time, so that a busy moment on the machine slows them all alike.
+"""
+
+import argparse
+import json
+import os
+import select
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from contenders.workloads import WORKLOADS
+
+from sb3_dreamer.maths.products import linear
+
+HERE = Path(__file__).resolve().parent
+OURS = "sb3_dreamer"
+PEERS = {"sheeprl": "0.8.4", "torchrl": "0.15.0"}
+WARM_UP_UPDATES = 4
+
+
+@dataclass
+class Worker:
+    """A contender's process, and what has been measured of it."""
+
+    library: str
+    mode: str
+    process: subprocess.Popen
+    figures: dict[str, Any] = field(default_factory=dict)
+    updates: list[float] = field(default_factory=list)
+    actions: list[float] = field(default_factory=list)
+
+    def ask(self, command: str, patience: float | None = None) -> Any:
+        """Send a command and wait for its answer."""
+        assert self.process.stdin
+        assert self.process.stdout
+        time.sleep(0.05)  # lets the last contender's idle threads stop spinning
+        print(command, file=self.process.stdin, flush=True)
+        if not select.select([self.process.stdout], [], [], patience)[0]:
+            raise TimeoutError(f"no {command} after {patience:.0f} s")
+        if not (answer := self.process.stdout.readline()):
+            raise ChildProcessError("failed; --verbose shows why")
+        return json.loads(answer)
+
+
+@contextmanager
+def started(library: str, mode: str, workload: str, cache: str, options: argparse.Namespace) -> Iterator[Worker]:
+    """Start a contender and warm it up, with ``cache`` as the compiler's cache. End it and its compilers after."""
+    python = sys.executable if library == OURS else options.peers / "bin" / "python"
+    settings = [library, workload, mode, options.device, options.precision, str(options.threads)]
+    began = time.perf_counter()
+    with subprocess.Popen(
+        [python, HERE / "contenders" / "worker.py", *settings],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if options.verbose else subprocess.DEVNULL,
+        env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache},
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            worker = Worker(library, mode, process)
+            worker.figures["parameters"] = worker.ask("parameters", options.patience)
+            worker.figures["start"] = time.perf_counter() - began
+            worker.figures["first"] = worker.ask("update", options.patience)
+            for command in ["update"] * (WARM_UP_UPDATES if options.device == "cuda" else 1) + ["act"]:
+                worker.ask(command, options.patience)
+            yield worker
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def install_peers(folder: Path) -> None:
+    """Give the peers an environment with the same PyTorch as ours."""
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    pip = [
+        folder / "bin" / "python",
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        f"torch=={torch.__version__.partition('+')[0]}",
+    ]
+    subprocess.run([*pip, *(f"{name}=={version}" for name, version in PEERS.items())], check=True)
+
+
+def matrix_rate(options: argparse.Namespace) -> float:
+    """Measure the operations per second of a 1024 x 256 x 256 product, by the fastest route that we have."""
+    sides = (1024, 256) if options.device == "cpu" else (8192, 8192)
+    x = torch.randn(sides, device=options.device, dtype=getattr(torch, options.precision))
+    timings = []
+    for _ in range(200):
+        began = time.perf_counter()
+        linear(x, x[: sides[1]], None)[0, 0].item()
+        timings.append(time.perf_counter() - began)
+    return 2 * sides[0] * sides[1] ** 2 / statistics.median(timings)
+
+
+def run_workload(workload: str, options: argparse.Namespace) -> None:
+    """Time every contender on one workload, and print its table."""
+    workers, notes = [], []
+    with ExitStack() as stack:
+        for library in [OURS, *PEERS]:
+            for mode in ("eager", "compiled"):
+                if f"{library}:{mode}" in options.skip or f"{workload}:{library}:{mode}" in options.skip:
+                    notes.append(f"{library}, {mode}: skipped.")
+                    continue
+                cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+                try:
+                    workers.append(stack.enter_context(started(library, mode, workload, cache, options)))
+                    if (library, mode) == (OURS, "compiled"):
+                        with started(library, mode, workload, cache, options) as again:
+                            notes.append(
+                                f"Our first update with a warm compiler cache: {again.figures['first']:.0f} s."
+                            )
+                except (TimeoutError, ChildProcessError) as error:
+                    notes.append(f"{library}, {mode}: {error}.")
+        rates = []
+        for _ in range(options.rounds):
+            for worker in workers:
+                worker.updates.append(worker.ask("update"))
+                worker.actions.append(worker.ask("act"))
+            rates.append(matrix_rate(options))
+        for worker in workers:
+            worker.figures["memory"] = worker.ask("memory")
+        ours = [worker for worker in workers if worker.library == OURS]
+        if ours and (flops := ours[0].ask("flops")):
+            rate, seconds = statistics.median(rates), min(statistics.median(worker.updates) for worker in ours)
+            notes.append(
+                f"We do {flops / 1e9:.0f} GFLOP an update, at {flops / seconds / rate:.0%} of the measured {rate / 1e9:.0f} GFLOP/s."
+            )
+    print_table(workload, workers, notes)
+
+
+def print_table(workload: str, workers: list[Worker], notes: list[str]) -> None:
+    """Print Markdown."""
+    print(f"\n### {workload}\n")
+    print(
+        "| Library | Mode | Parameters | Update, s (quartiles) | Acting, ms | Start-up, s | First update, s | Peak MB |"
+    )
+    print("|---" * 8 + "|")
+    for worker in workers:
+        low, median, high = statistics.quantiles(worker.updates, method="inclusive")
+        figures = worker.figures
+        print(
+            f"| {worker.library} | {worker.mode} | {figures['parameters']:,} | {median:.3f} ({low:.3f} to {high:.3f}) "
+            f"| {statistics.median(worker.actions) * 1e3:.2f} | {figures['start']:.0f} | {figures['first']:.0f} "
+            f"| {figures['memory'] / 1e6:.0f} |"
+        )
+    print("\n" + " ".join(notes), flush=True)
+
+
+def main() -> None:
+    """Run the command."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=9, help="timed updates of each contender")
+    parser.add_argument("--patience", type=float, default=1800, help="seconds that a contender may take to compile")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="[WORKLOAD:]LIBRARY:MODE")
+    parser.add_argument("--peers", type=Path, default=HERE.parent / ".venv-peers", help="the peers' environment")
+    parser.add_argument("--verbose", action="store_true", help="show what the contenders print")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    install_peers(options.peers)
+    for workload in options.workloads:
+        run_workload(workload, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Where the time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv
+
+
+class Stopwatch:
+    """Times named phases on the host, and marks them as regions for ``torch.profiler``."""
+
+    def __init__(self) -> None:
+        self.restart(0, 0, 0)
+
+    def restart(self, steps: int, updates: int, replayed_rows: int) -> None:
+        """Begin a new interval at these counts."""
+        self._started, self._counts = time.perf_counter(), (steps, updates, replayed_rows)
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._nested = 0.0
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Add the time of a block to ``name``, less that of the phases inside it."""
+        started, outer, self._nested = time.perf_counter(), self._nested, 0.0
+        try:
+            if torch.autograd.profiler._is_profiler_enabled:
+                with torch.profiler.record_function(f"dreamer/{name}"):
+                    yield
+            else:
+                yield
+        finally:
+            elapsed = time.perf_counter() - started
+            self._seconds[name] += elapsed - self._nested
+            self._nested = outer + elapsed
+
+    def record(self, logger: Logger, env: VecEnv | None, device: torch.device, *counts: int) -> None:
+        """Log the rates and each phase's share of the interval that ends at ``counts``, and begin the next."""
+        elapsed = time.perf_counter() - self._started
+        steps, updates, rows = (now - before for now, before in zip(counts, self._counts, strict=True))
+        repeat = env.get_attr("num_repeats", 0)[0] if env is not None and env.has_attr("num_repeats") else 1
+        logger.record("speed/frames_per_s", steps * repeat / elapsed)
+        logger.record("speed/updates_per_s", updates / elapsed)
+        logger.record("speed/replayed_steps_per_s", rows / elapsed)
+        for name, seconds in {**self._seconds, "other": elapsed - sum(self._seconds.values())}.items():
+            logger.record(f"time_share/{name}", seconds / elapsed)
+        if device.type == "cuda":
+            logger.record("speed/gpu_memory_mb", torch.cuda.max_memory_reserved(device) / 2**20)
+        self.restart(*counts)
