@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test lint
+.PHONY: install train test lint benchmark gpu
 
 install: $(INSTALLED)
 
@@ -25,3 +25,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark: $(INSTALLED)
+	$(BIN)/python benchmarks/speed.py
+
+gpu: $(INSTALLED)
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch finds no CUDA device.')"
+	$(BIN)/pytest tests/training/test_cuda.py
+	$(BIN)/python benchmarks/speed.py --device cuda --precision bfloat16 --rounds 50

@@ -28,6 +28,11 @@ from sb3_dreamer.maths.products import linear
 HERE = Path(__file__).resolve().parent
 OURS = "sb3_dreamer"
 PEERS = {"sheeprl": "0.8.4", "torchrl": "0.15.0"}
+MODES = {
+    OURS: ["eager", "graphs", "compiled"],
+    "sheeprl": ["eager", "compiled"],
+    "torchrl": ["eager", "step", "compiled"],
+}
 WARM_UP_UPDATES = 4
 
 
@@ -84,17 +89,11 @@ def started(library: str, mode: str, workload: str, cache: str, options: argpars
 
 
 def install_peers(folder: Path) -> None:
-    """Give the peers an environment with the same PyTorch as ours."""
+    """Give the peers an environment with the same release of PyTorch as ours."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    pip = [
-        folder / "bin" / "python",
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        f"torch=={torch.__version__.partition('+')[0]}",
-    ]
-    subprocess.run([*pip, *(f"{name}=={version}" for name, version in PEERS.items())], check=True)
+    versions = {"torch": torch.__version__.partition("+")[0], **PEERS}
+    packages = [f"{name}=={version}" for name, version in versions.items()]
+    subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", *packages], check=True)
 
 
 def matrix_rate(options: argparse.Namespace) -> float:
@@ -109,25 +108,32 @@ def matrix_rate(options: argparse.Namespace) -> float:
     return 2 * sides[0] * sides[1] ** 2 / statistics.median(timings)
 
 
+def contenders(workload: str, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """List each library in each mode that applies and is not skipped."""
+    skipped = {*options.skip, "v1-state:torchrl:compiled", "v1-pixels:torchrl:compiled"}  # its trainer is V3's
+    if options.device == "cpu":
+        skipped.add(f"{OURS}:graphs")
+    for library, modes in MODES.items():
+        yield from ((library, m) for m in modes if not {f"{library}:{m}", f"{workload}:{library}:{m}"} & skipped)
+
+
 def run_workload(workload: str, options: argparse.Namespace) -> None:
     """Time every contender on one workload, and print its table."""
     workers, notes = [], []
     with ExitStack() as stack:
-        for library in [OURS, *PEERS]:
-            for mode in ("eager", "compiled"):
-                if f"{library}:{mode}" in options.skip or f"{workload}:{library}:{mode}" in options.skip:
-                    notes.append(f"{library}, {mode}: skipped.")
-                    continue
-                cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-                try:
-                    workers.append(stack.enter_context(started(library, mode, workload, cache, options)))
-                    if (library, mode) == (OURS, "compiled"):
-                        with started(library, mode, workload, cache, options) as again:
-                            notes.append(
-                                f"Our first update with a warm compiler cache: {again.figures['first']:.0f} s."
-                            )
-                except (TimeoutError, ChildProcessError) as error:
-                    notes.append(f"{library}, {mode}: {error}.")
+        # We always compile from nothing. The peers, some of which take very long, keep their cache between runs.
+        our_cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        for library, mode in contenders(workload, options):
+            cache = our_cache if library == OURS else str(options.peers / "compiled")
+            try:
+                workers.append(stack.enter_context(started(library, mode, workload, cache, options)))
+            except (TimeoutError, ChildProcessError) as error:
+                notes.append(f"{library}, {mode}: {error}.")
+                continue
+            if (library, mode) == (OURS, "compiled"):
+                with started(library, mode, workload, cache, options) as again:
+                    start, first = again.figures["start"], again.figures["first"]
+                notes.append(f"With a warm cache, we start in {start:.0f} s and first update in {first:.0f} s.")
         rates = []
         for _ in range(options.rounds):
             for worker in workers:
@@ -139,18 +145,15 @@ def run_workload(workload: str, options: argparse.Namespace) -> None:
         ours = [worker for worker in workers if worker.library == OURS]
         if ours and (flops := ours[0].ask("flops")):
             rate, seconds = statistics.median(rates), min(statistics.median(worker.updates) for worker in ours)
-            notes.append(
-                f"We do {flops / 1e9:.0f} GFLOP an update, at {flops / seconds / rate:.0%} of the measured {rate / 1e9:.0f} GFLOP/s."
-            )
+            share = flops / seconds / rate
+            notes.append(f"We do {flops / 1e9:.0f} GFLOP an update, at {share:.0%} of {rate / 1e9:.0f} GFLOP/s.")
     print_table(workload, workers, notes)
 
 
 def print_table(workload: str, workers: list[Worker], notes: list[str]) -> None:
     """Print Markdown."""
     print(f"\n### {workload}\n")
-    print(
-        "| Library | Mode | Parameters | Update, s (quartiles) | Acting, ms | Start-up, s | First update, s | Peak MB |"
-    )
+    print("| Library | Mode | Parameters | Update, s (quartiles) | Acting, ms | Start, s | First update, s | Peak MB |")
     print("|---" * 8 + "|")
     for worker in workers:
         low, median, high = statistics.quantiles(worker.updates, method="inclusive")

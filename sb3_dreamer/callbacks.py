@@ -30,42 +30,46 @@ class ProfilerCallback(BaseCallback):
         self._skip = Number(0, whole=True).check("skip", skip)
         self._warmup = Number(0, whole=True).check("warmup", warmup)
         self._active = Number(1, whole=True).check("active", active)
+        self._profiler: torch.profiler.profile | None = None
 
     def _on_training_start(self) -> None:
+        self._stop()  # the last run may have raised inside the window
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._updates, self._rollouts = self.model._n_updates, 0
-        self._profiler = torch.profiler.profile()
+        self._updates = self.model._n_updates
+        self._position = -self._skip - self._warmup  # recording starts at 0
         self._advance()
 
     def _on_rollout_start(self) -> None:
         if self.model._n_updates > self._updates:
-            self._updates, self._rollouts = self.model._n_updates, self._rollouts + 1
+            self._updates, self._position = self.model._n_updates, self._position + 1
             self._advance()
 
     def _on_step(self) -> bool:
         return True
 
     def _on_training_end(self) -> None:
-        position = self._rollouts - self._skip - self._warmup
-        if position >= self._active:
-            return
-        warnings.warn("Training ended before the profiler's window did. Lower skip, or train for longer.", stacklevel=1)
-        if position >= -self._warmup:
-            if position < 0:
-                self._profiler.start_trace()
-            self._write()
+        self._on_rollout_start()  # counts the last rollout's updates
+        if self._position < self._active:
+            warnings.warn("Training ended before the profiler's window did. Lower skip, or train longer.", stacklevel=1)
+            self._stop()
 
     def _advance(self) -> None:
-        position = self._rollouts - self._skip - self._warmup
-        if position == -self._warmup:
+        if self._position == -self._warmup:
+            self._profiler = torch.profiler.profile()
             self._profiler.prepare_trace()
-        if position == 0:
+        if self._position == 0 and self._profiler is not None:
             self._profiler.start_trace()
-        if position == self._active:
-            self._write()
+        if self._position == self._active:
+            self._stop()
 
-    def _write(self) -> None:
-        self._profiler.stop_trace()
-        self._profiler.export_chrome_trace(str(self._path))
-        if self.verbose:
-            print(f"Profiler trace written to {self._path}")
+    def _stop(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is None:
+            return
+        if self._position < 0:
+            profiler.start_trace()  # a prepared profiler cannot be stopped otherwise
+        profiler.stop_trace()
+        if self._position >= 0:
+            profiler.export_chrome_trace(str(self._path))
+            if self.verbose:
+                print(f"Profiler trace written to {self._path}")

@@ -267,9 +267,7 @@ class Dreamer(OffPolicyAlgorithm):
             raise DreamerError("action_noise needs continuous actions. For discrete ones, set exploration_noise.")
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
             self.action_noise = self.action_noise.base_noise
-        if settings != before:
-            self._learner = Learner(self.policy, self.optimizers, settings, self._stopwatch)
-            self._decide_compilation(0)
+        self._learner.change_settings(settings)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the global generators and the env as SB3 does, and Dreamer's own generators.

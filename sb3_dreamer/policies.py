@@ -51,7 +51,7 @@ class DreamerPolicy(BasePolicy):
 
     @property
     def device(self) -> torch.device:
-        """Where the networks are. SB3's way to find this walks the modules, which is slow beside one action."""
+        """Where the networks are. SB3's way walks the modules, which is slow beside one action."""
         return self.actor_critic.return_range.device
 
     def predict(

@@ -51,3 +51,7 @@ def test_a_task_that_needs_memory_is_learned():
 
 def test_a_task_is_learned_from_pixels():
     assert trained_return("dmc-vision", PixelCorridor, 2400) == 1
+
+
+def test_a_task_is_learned_in_bfloat16():
+    assert trained_return("MlpPolicy", Reach, 2400, precision="bfloat16") > 5.5

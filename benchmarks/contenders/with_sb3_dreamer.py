@@ -34,7 +34,7 @@ def build(setup: Setup) -> Contender:
         batch_length=workload.batch_length,
         horizon=HORIZON,
         train_ratio=0,
-        compile=setup.compiled,
+        compile={"eager": False, "graphs": "auto", "compiled": True}[setup.mode],
         precision=setup.precision,
         device=setup.device,
     )
@@ -52,4 +52,4 @@ def build(setup: Setup) -> Contender:
         return counter.get_total_flops()
 
     parameters = [parameter for parameter in model.policy.parameters() if parameter.requires_grad]
-    return Contender(parameters, lambda: model.train(1), act, None if setup.compiled else count_flops)
+    return Contender(parameters, lambda: model.train(1), act, count_flops if setup.mode == "eager" else None)

@@ -32,7 +32,7 @@ def configure(setup: Setup) -> Any:
         f"algo.horizon={HORIZON}",
         f"algo.per_rank_batch_size={BATCH_SIZE}",
         f"algo.per_rank_sequence_length={setup.workload.batch_length}",
-        f"algo.compile.enabled={setup.compiled}",
+        f"algo.compile.enabled={setup.mode == 'compiled'}",
         f"algo.compile.mode={'reduce-overhead' if setup.device == 'cuda' else 'default'}",
         f"fabric.precision={PRECISIONS[setup.precision]}",
     ]
@@ -44,6 +44,7 @@ def build(setup: Setup) -> Contender:
     """Wire the agent up as SheepRL's ``main`` functions do."""
     workload, shape, cfg = setup.workload, setup.workload.observation_shape, configure(setup)
     torch.set_float32_matmul_precision(cfg.float32_matmul_precision)
+    torch.backends.cudnn.benchmark = cfg.torch_backends_cudnn_benchmark
     torch.distributions.Distribution.set_default_validate_args(cfg.distribution.validate_args)
     fabric = Fabric(accelerator=setup.device, devices=1, precision=cfg.fabric.precision)
     box = gym.spaces.Box(0, 255, shape, np.uint8) if workload.pixels else gym.spaces.Box(-1, 1, shape)

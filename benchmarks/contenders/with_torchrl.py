@@ -1,6 +1,7 @@
 """TorchRL's modules and losses, on a fixed batch. Its wheel has no ready agent, so they are wired up here.
 
-Compiled means its compiled RSSM step. Its V1 has no continue head, so it does less work than the other contenders.
+Mode "step" compiles the RSSM's step and acting. Mode "compiled" is its V3 trainer's whole-update compilation, with a
+CUDA graph on a GPU. Its V1 has no continue head, so it does less work than the other contenders.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from torchrl.envs.model_based import DreamerEnv
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl.modules.models import model_based
 from torchrl.objectives import dreamer_v3
-from torchrl.trainers.algorithms.dreamer_v3 import DreamerV3Optimizer
+from torchrl.trainers.algorithms.dreamer_v3 import DreamerV3OptimizationStepper, DreamerV3Optimizer
 from workloads import ACTIONS, BATCH_SIZE, HORIZON, Contender, Setup
 
 LATENT = ["state", "belief"]
@@ -46,7 +47,7 @@ def stochastic_actor(network: Any, distribution: type) -> Any:
     return ProbabilisticTensorDictSequential(network, sampler)
 
 
-def wire_v3(setup: Setup, batch: TensorDict, autocast: Any) -> tuple[list[nn.Module], Callable[[], None], Any, Any]:
+def wire_v3(setup: Setup, batch: TensorDict) -> tuple[list[nn.Module], Callable[[], None], Any, Any]:
     """Give the networks, the update, and what acting needs."""
     pixels, features = setup.workload.pixels, 512 + 128
     bins = dreamer_v3._default_bins(255).to(setup.device)
@@ -65,15 +66,14 @@ def wire_v3(setup: Setup, batch: TensorDict, autocast: Any) -> tuple[list[nn.Mod
     decoder = model_based.DreamerV3ImageDecoder(features, depth=4) if pixels else mlp(features, 24, 3)
     reward, goes_on, critic = mlp(features, 255, 1, 0), mlp(features, 1, 1), mlp(features, 255, 3, 0)
     actor_net = mlp(features, 2 * ACTIONS, 3, 0.01)
-    networks = [
-        net.to(setup.device) for net in (encoder, prior, posterior, decoder, reward, goes_on, critic, actor_net)
-    ]
+    networks = [encoder, prior, posterior, decoder, reward, goes_on, critic, actor_net]
+    nn.ModuleList(networks).to(setup.device)
 
     rollout = modules.RSSMRolloutV3(
         Keyed(prior, [*LATENT, "action"], after("prior_logits", *LATENT)),
         Keyed(posterior, after("belief", "encoded_latents"), after("posterior_logits", "state")),
     )
-    if setup.compiled:
+    if setup.mode == "step":
         rollout.compile_rollout("step")
     world_model = Chain(
         Keyed(encoder, after("pixels"), after("encoded_latents")),
@@ -101,19 +101,26 @@ def wire_v3(setup: Setup, batch: TensorDict, autocast: Any) -> tuple[list[nn.Mod
     slow_critic = objectives.SoftUpdate(value_loss, tau=0.02)
     optimizer = DreamerV3Optimizer([parameter for network in networks for parameter in network.parameters()])
 
+    whole = setup.mode == "compiled"
+    stepper = DreamerV3OptimizationStepper(
+        loss,
+        optimizer,
+        slow_critic,
+        compile_train_step=whole,
+        cudagraph=whole and setup.device == "cuda",
+        mixed_precision=setup.precision == "bfloat16",
+    )
+
     def update() -> None:
-        optimizer.zero_grad()
-        with autocast:
-            losses = loss(batch)
-        sum(term for name, term in losses.items() if name.startswith("loss_")).backward()
-        optimizer.step()
-        slow_critic.step()
+        if not stepper._ready:
+            stepper.warmup(batch)
+        stepper.step(None, batch.copy())
 
     observe = Keyed(lambda belief, x: posterior(belief, encoder(x))[1], ["belief", "pixels"], ["state"])
     return networks, update, Chain(step, observe), actor
 
 
-def wire_v1(setup: Setup, batch: TensorDict, autocast: Any) -> tuple[list[nn.Module], Callable[[], None], Any, Any]:
+def wire_v1(setup: Setup, batch: TensorDict) -> tuple[list[nn.Module], Callable[[], None], Any, Any]:
     """Give the networks, the update, and what acting needs."""
     pixels = setup.workload.pixels
 
@@ -132,7 +139,7 @@ def wire_v1(setup: Setup, batch: TensorDict, autocast: Any) -> tuple[list[nn.Mod
     rollout = modules.RSSMRollout(
         Keyed(prior, [*LATENT, "action"], [*after("prior_mean", "prior_std"), "_", *after("belief")]),
         Keyed(posterior, after("belief", "encoded_latents"), after("posterior_mean", "posterior_std", "state")),
-        compile_step=setup.compiled,
+        compile_step=setup.mode != "eager",
     )
     transition = Chain(
         Keyed(encoder, after("pixels"), after("encoded_latents")),
@@ -149,7 +156,7 @@ def wire_v1(setup: Setup, batch: TensorDict, autocast: Any) -> tuple[list[nn.Mod
 
     def minimize(loss: Any, inputs: TensorDict, index: int) -> TensorDict:
         optimizers[index].zero_grad()
-        with autocast:
+        with torch.autocast(setup.device, torch.bfloat16, enabled=setup.precision == "bfloat16"):
             losses, outputs = loss(inputs)
         sum(losses.values()).sum().backward()
         nn.utils.clip_grad_norm_(groups[index].parameters(), 100)
@@ -171,10 +178,8 @@ def build(setup: Setup) -> Contender:
     """Make the batch and the agent."""
     workload, shape = setup.workload, setup.workload.observation_shape
     torch.set_float32_matmul_precision("high")
-    rows, (stochastic, recurrent) = (
-        (BATCH_SIZE, workload.batch_length),
-        (128, 512) if workload.version == 3 else (30, 200),
-    )
+    rows = BATCH_SIZE, workload.batch_length
+    stochastic, recurrent = (128, 512) if workload.version == 3 else (30, 200)
     never = torch.zeros(*rows, 1, dtype=torch.bool)
     seen = torch.randint(256, rows + shape, dtype=torch.uint8) if workload.pixels else torch.randn(rows + shape)
     contents = {
@@ -185,14 +190,15 @@ def build(setup: Setup) -> Contender:
         "next": {"pixels": seen, "reward": torch.rand(*rows, 1), "done": never, "terminated": never},
     }
     batch = TensorDict(contents, rows).to(setup.device)
-    autocast = torch.autocast(setup.device, torch.bfloat16, enabled=setup.precision == "bfloat16")
-    networks, update, observe, actor = (wire_v3 if workload.version == 3 else wire_v1)(setup, batch, autocast)
+    networks, update, observe, actor = (wire_v3 if workload.version == 3 else wire_v1)(setup, batch)
     memory, observation = batch[:1, 0].select(*LATENT, "action").clone(), np.zeros((1, *shape), np.float32)
+
+    policy = Chain(observe, actor) if setup.mode == "eager" else torch.compile(Chain(observe, actor))
 
     @torch.no_grad()
     def act() -> np.ndarray:
         memory["pixels"] = torch.from_numpy(observation).to(setup.device)
         with set_exploration_type(ExplorationType.RANDOM):
-            return actor(observe(memory))["action"].cpu().numpy()
+            return policy(memory)["action"].cpu().numpy()
 
     return Contender([parameter for network in networks for parameter in network.parameters()], update, act)

@@ -6,11 +6,11 @@ python worker.py LIBRARY WORKLOAD MODE DEVICE PRECISION THREADS
 import importlib
 import json
 import os
-import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def main() -> None:
     library, workload, mode, device, precision, threads = sys.argv[1:]
     torch.set_num_threads(int(threads))
     torch.manual_seed(0)
-    setup = Setup(WORKLOADS[workload], mode == "compiled", device, precision)
+    setup = Setup(WORKLOADS[workload], mode, device, precision)
     contender = importlib.import_module(f"with_{library}").build(setup)
 
     def seconds(work: Callable[[], Any]) -> float:
@@ -37,7 +37,8 @@ def main() -> None:
     def peak_bytes() -> int:
         if device == "cuda":
             return torch.cuda.max_memory_reserved()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        # ru_maxrss would start from the parent process's.
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
     commands: dict[str, Callable[[], Any]] = {
         "parameters": lambda: sum(parameter.numel() for parameter in contender.parameters),

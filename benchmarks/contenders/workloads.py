@@ -33,7 +33,7 @@ class Setup(NamedTuple):
     """How to run it."""
 
     workload: Workload
-    compiled: bool
+    mode: str
     device: str
     precision: str
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import BehaviorSettings
 from sb3_dreamer.maths import action_distributions as distributions
-from sb3_dreamer.maths.records import Batch, Metrics, Noise
+from sb3_dreamer.maths.records import Batch, Metrics, Noise, State
 from sb3_dreamer.maths.returns import imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.layers import LayerFactory, frozen
@@ -65,22 +65,22 @@ class ActorCritic(nn.Module):
         return self.distribution.action(draw), output, draw
 
     def dream_step(
-        self, rssm: RSSM, features: Tensor, action_noise: Tensor, prior_noise: Tensor, by_dynamics: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Act once in imagination. Give the next features (N, F), the actor's output and its draw."""
+        self, rssm: RSSM, state: State, action_noise: Tensor, prior_noise: Tensor, by_dynamics: bool
+    ) -> tuple[State, Rollout]:
+        """Act once in imagination. Give the next state, and this one's share of the rollout."""
+        features = state.features
         action, output, draw = self.act(features, action_noise)
-        state = rssm.imagine_step(rssm.split(features), action if by_dynamics else action.detach(), prior_noise)
-        return state.features, output, draw
+        following = rssm.imagine_step(state, action if by_dynamics else action.detach(), prior_noise)
+        return following, Rollout(features, output, draw)
 
-    def imagine(self, rssm: RSSM, start: Tensor, noise: Noise, settings: BehaviorSettings) -> Rollout:
-        """Roll the policy out from constant features (N, F). Under REINFORCE, only the actor builds a graph."""
-        features, outputs, draws, by_dynamics = [start], [], [], self._by_dynamics(settings)
+    def imagine(self, rssm: RSSM, state: State, noise: Noise, settings: BehaviorSettings) -> Rollout:
+        """Roll the policy out from constant states (N, ...). Under REINFORCE, only the actor builds a graph."""
+        steps = []
         for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
-            following, output, draw = self.dream_step(rssm, features[-1], action_noise, prior_noise, by_dynamics)
-            features.append(following)
-            outputs.append(output)
-            draws.append(draw)
-        return Rollout(torch.stack(features), torch.stack(outputs), torch.stack(draws))
+            state, step = self.dream_step(rssm, state, action_noise, prior_noise, self._by_dynamics(settings))
+            steps.append(step)
+        features, outputs, draws = zip(*steps, strict=True)
+        return Rollout(torch.stack([*features, state.features]), torch.stack(outputs), torch.stack(draws))
 
     def value(self, features: Tensor, settings: BehaviorSettings) -> Tensor:
         """Give the values (...) that returns bootstrap from."""
@@ -138,7 +138,8 @@ class ActorCritic(nn.Module):
         It bootstraps from the imagined ``start_returns`` at the states ``starts``, and from the critic elsewhere.
         """
         with frozen(self.critic):
-            value = self.value(features.detach(), settings)
+            all_imagined = len(starts) == batch.reward.numel()
+            value = torch.zeros_like(batch.reward) if all_imagined else self.value(features.detach(), settings)
         value = value.flatten().index_copy(0, starts, start_returns).view_as(batch.reward)
         returns = replayed_returns(
             batch.reward, batch.is_last, batch.is_terminal, value, settings.gamma, settings.gae_lambda

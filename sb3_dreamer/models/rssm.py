@@ -35,10 +35,6 @@ class RSSM(nn.Module):
         """Make ``count`` all-zero states."""
         return State(*(torch.zeros(count, size, device=device) for size in (self.recurrent_size, self.latent.size)))
 
-    def split(self, features: Tensor) -> State:
-        """Undo ``State.features``."""
-        return State(*features.split([self.recurrent_size, self.latent.size], -1))
-
     def prior(self, recurrent: Tensor) -> Tensor:
         """Give the parameters of p(z | h)."""
         return self.latent.parameters(self.prior_net(recurrent))

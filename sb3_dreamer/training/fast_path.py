@@ -74,7 +74,7 @@ class FastPath:
 
     def capture(self, function: Function) -> Function:
         """Run a function of tensors as a CUDA graph, where those are in use."""
-        return Graphed(function, self.device) if self._uses_graphs else function
+        return Graphed(function, self._policy) if self._uses_graphs else function
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -106,12 +106,14 @@ class FastPath:
         """Allow TF32 products on a GPU, and then put the process's own setting back."""
         matmul = torch.backends.cuda.matmul
         before = matmul.fp32_precision
-        if self.device.type == "cuda":
-            matmul.fp32_precision = "tf32"
+        if self.device.type != "cuda" or before == "tf32":
+            yield
+            return
+        matmul.allow_tf32 = True  # sets the newer switch too; parts of PyTorch raise if the two disagree
         try:
             yield
         finally:
-            matmul.fp32_precision = before
+            matmul.allow_tf32, matmul.fp32_precision = False, before
 
     def _compile(self, eager: Function) -> Function:
         """Compile a function if compilation is on. The first failure turns it off, with a warning."""

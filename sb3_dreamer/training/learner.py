@@ -9,7 +9,7 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Batch, Metrics, Noise, State
 from sb3_dreamer.models.layers import frozen
 from sb3_dreamer.policies import DreamerPolicy
-from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 from sb3_dreamer.training.fast_path import FastPath
 from sb3_dreamer.training.optimizers import Optimizers
 from sb3_dreamer.training.stopwatch import Stopwatch
@@ -27,12 +27,22 @@ class Learner:
     """Trains a policy from batches. It holds nothing that needs saving."""
 
     def __init__(self, policy: DreamerPolicy, optimizers: Optimizers, settings: Settings, stopwatch: Stopwatch) -> None:
+        self._policy = policy
         self.world_model = policy.world_model
         self.actor_critic = policy.actor_critic
         self.optimizers = optimizers
         self.settings = settings
         self.stopwatch = stopwatch
         self.fast_path = FastPath(policy, settings.run)
+        self._fast_update = self.fast_path.capture(self.update)
+
+    def change_settings(self, settings: Settings) -> None:
+        """Train with other settings from now on, keeping whatever was compiled or captured that still applies."""
+        before, self.settings = self.settings, settings
+        if (before.run.compile, before.run.precision) != (settings.run.compile, settings.run.precision):
+            self.fast_path = FastPath(self._policy, settings.run)
+        elif before._replace(run=settings.run) == settings:
+            return
         self._fast_update = self.fast_path.capture(self.update)
 
     def update(self, batch: Batch, noise: Noise) -> tuple[Tensor, Metrics]:
@@ -58,10 +68,9 @@ class Learner:
 
         with phase("world_model"):
             model_loss, states, metrics = world_model.loss(batch, noise.posterior, model_settings)
-            features = states.features
 
         with phase("imagination"), frozen(world_model):
-            start = features.detach().flatten(0, 1)[noise.starts]
+            start = State(*(part.detach().flatten(0, 1)[noise.starts] for part in states))
             start_alive = (~batch.is_terminal).flatten()[noise.starts].float()
             rollout = actor_critic.imagine(world_model.rssm, start, noise, behavior)
             reward, discount = world_model.outcomes(rollout.features, model_settings)
@@ -69,7 +78,7 @@ class Learner:
         with phase("actor_critic"):
             loss, start_returns, behavior_metrics = actor_critic.loss(rollout, reward, discount, start_alive, behavior)
             if behavior.replay_critic_coef:
-                replay_loss = actor_critic.replay_loss(features, batch, noise.starts, start_returns, behavior)
+                replay_loss = actor_critic.replay_loss(states.features, batch, noise.starts, start_returns, behavior)
                 metrics["replay_critic_loss"] = replay_loss
                 loss = loss + behavior.replay_critic_coef * replay_loss
         return model_loss + loss, states, metrics | behavior_metrics
@@ -102,13 +111,12 @@ class Learner:
                 windows = replay.choose(batch_size)
                 batch = replay.read(windows, env)
                 noise = self.draw_noise(batch, generator)
-                if unwritten is not None:
-                    replay.refresh_latents(*unwritten)
+            if unwritten is not None:
+                self._write_back(replay, *unwritten)
             with self.stopwatch.phase("update"):
                 latents, metrics = self._fast_update(batch, noise)
             unwritten = windows, latents
-        with self.stopwatch.phase("sampling"):
-            replay.refresh_latents(windows, latents)
+        self._write_back(replay, windows, latents)
         *values, skipped_in_a_row = torch.stack([*metrics.values(), self.optimizers.skipped_in_a_row]).tolist()
         if skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
             raise DreamerError(
@@ -116,3 +124,10 @@ class Learner:
                 "and were skipped. Lower learning_rate, use precision='float32', or scale the env's numbers down."
             )
         return dict(zip(metrics, values, strict=True))
+
+    def _write_back(self, replay: SequenceReplayBuffer, windows: Windows, latents: Tensor) -> None:
+        if latents.is_cuda:
+            with self.stopwatch.phase("update"):  # or the wait for the GPU would count as replay's time
+                torch.cuda.current_stream(latents.device).synchronize()
+        with self.stopwatch.phase("sampling"):
+            replay.refresh_latents(windows, latents)

@@ -33,7 +33,7 @@ class Stopwatch:
             else:
                 yield
         finally:
-            elapsed = time.perf_counter() - started
+            elapsed = time.perf_counter() - max(started, self._started)  # a callback may have begun a new interval
             self._seconds[name] += elapsed - self._nested
             self._nested = outer + elapsed
 

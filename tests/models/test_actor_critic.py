@@ -6,6 +6,7 @@ import torch
 from torch.distributions import Normal
 from torch.testing import assert_close
 
+from sb3_dreamer.maths.records import State
 from tests.helpers import perturb, with_batch
 from tests.tasks import Echo
 
@@ -19,7 +20,7 @@ class Imagined:
         learner, self.batch, self.noise = with_batch(preset, env, horizon=H, **changes)
         self.agent, self.settings, rssm = learner.actor_critic, learner.settings.behavior, learner.world_model.rssm
         perturb(self.agent)
-        start = torch.randn(N, rssm.feature_size)
+        start = State(torch.randn(N, rssm.recurrent_size), torch.randn(N, rssm.latent.size))
         learner.world_model.requires_grad_(False)
         self.rollout = self.agent.imagine(rssm, start, self.noise, self.settings)
         self.r, self.d = reward_size * torch.randn(H + 1, N), torch.rand(H + 1, N)

@@ -47,8 +47,7 @@ def test_the_block_gru_follows_its_definition():
     ]
     y = rms_silu(torch.cat(y) + cell.shared.bias, cell.activation[0].weight)
     expected = [
-        gate(h[part], *(cell.gates.weight[j] @ y[part] + cell.gates.bias[j]).chunk(3))
-        for j, part in enumerate(eighths)
+        gate(h[part], *(cell.gates.weight[j] @ y[part] + cell.gates.bias[j]).chunk(3)) for j, part in enumerate(eighths)
     ]
     assert_close(cell(h[None], z[None], cell.embed_action(a[None]))[0], torch.cat(expected))
 

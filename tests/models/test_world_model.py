@@ -79,7 +79,9 @@ def test_a_perfect_continue_head_discounts_by_gamma_exactly_once(inside):
     set_output(layer, math.log(0.9 / 0.1) if inside else 30.0)
     _, states, metrics = evaluate(learner, batch, noise)
     assert torch.autograd.grad(metrics["continue_loss"], layer.bias)[0].item() == pytest.approx(0, abs=1e-6)
-    assert_close(learner.world_model.outcomes(states.features, learner.settings.world_model)[1], torch.full((6, 4), 0.9))
+    assert_close(
+        learner.world_model.outcomes(states.features, learner.settings.world_model)[1], torch.full((6, 4), 0.9)
+    )
 
 
 def test_only_terminations_enter_the_continue_target():

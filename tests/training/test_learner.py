@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sb3_dreamer import DreamerError
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import BehaviorSettings, OptimizerSettings, WorldModelSettings
+from sb3_dreamer.maths.records import State
 from sb3_dreamer.training.learner import Learner, make_optimizers
 from tests.helpers import VERSIONS, perturb, rows, same, tiny, weights, with_batch
 from tests.tasks import AnySpaces, Echo
@@ -80,7 +81,7 @@ def test_imagination_starts_from_the_replayed_states_under_the_models_own_reward
     total, states, metrics = learner.loss(batch, noise)
 
     agent.return_range.zero_()
-    rollout = agent.imagine(model.rssm, states.features.flatten(0, 1)[noise.starts], noise, settings)
+    rollout = agent.imagine(model.rssm, State(*(part.flatten(0, 1)[noise.starts] for part in states)), noise, settings)
     reward, discount = model.reward_head.predict(rollout.features), model.continue_head(rollout.features).sigmoid()
     alive = 1 - batch.is_terminal.flatten()[noise.starts].float()
     behavior_loss = agent.loss(rollout, reward, discount[..., 0], alive, settings)[0]
@@ -102,7 +103,9 @@ def test_a_real_update_gets_queued_normalised_rows_and_writes_its_latents_back(m
     env = VecNormalize(DummyVecEnv([lambda: Echo(lengths=[1000])]))
     model = tiny("dreamer-v3", env, learning_starts=40).learn(40)
     calls, update = [], model._learner.update
-    monkeypatch.setattr(model._learner, "_fast_update", lambda *args: calls.append((args[0], update(*args))) or calls[0][1])
+    monkeypatch.setattr(
+        model._learner, "_fast_update", lambda *args: calls.append((args[0], update(*args))) or calls[0][1]
+    )
     before = rows(model)
     model.train(1)
     ((batch, (latents, _)),) = calls

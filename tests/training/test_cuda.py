@@ -1,0 +1,82 @@
+"""All that needs a GPU. ``make gpu`` runs these, and then the benchmark."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+from torch.testing import assert_close
+
+from sb3_dreamer import Dreamer
+from tests.helpers import VERSIONS, tiny, weights, with_batch
+from tests.tasks import PixelCorridor, Reach
+from tests.test_learning import trained_return
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
+    pytest.mark.filterwarnings("error:Dreamer cannot"),
+]
+PRESETS = [*VERSIONS, "dmc"]
+
+
+@pytest.mark.parametrize("task", [Reach, PixelCorridor])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_graph_takes_the_same_steps_as_eager_updates(preset, task):
+    settings = dict(device="cuda", precision="float32", warmup_updates=0)
+    (graphed, batch, _), (eager, _, _) = (with_batch(preset, task(), compile=c, **settings) for c in ("auto", False))
+    for step in range(1, 8):
+        # Both start each step from the same state, so that rounding cannot build up.
+        for name in ("world_model", "actor_critic", "optimizers"):
+            getattr(eager, name).load_state_dict(getattr(graphed, name).state_dict())
+        batch, noise = batch._replace(reward=torch.randn_like(batch.reward)), eager.draw_noise(batch, None)
+        for learner in (graphed, eager):
+            learner.optimizers.set_learning_rates(dict.fromkeys(learner.optimizers.parts, step * 1e-4))
+        before = parameters_to_vector(graphed._policy.parameters()).clone()
+        assert_close(graphed._fast_update(batch, noise), eager.update(batch, noise), rtol=1e-2, atol=1e-3)
+        moved, expected = (parameters_to_vector(learner._policy.parameters()) - before for learner in (graphed, eager))
+        assert (moved - expected).norm() < 0.05 * expected.norm()
+    assert [graph.graph is not None for graph in graphed._fast_update.graphs.values()] == [True]
+    assert graphed.optimizers.applied == 7
+
+
+def test_graphed_acting_equals_eager_acting():
+    model, state = tiny("dreamer-v3", device="cuda"), None
+    for observation in np.random.default_rng(0).normal(size=(8, 4)):
+        expected = model.policy.predict(observation, state, deterministic=True)
+        action, state = model.predict(observation, state, deterministic=True)
+        assert_close((action, state), expected, rtol=1e-4, atol=1e-5)
+    assert [graph.graph is not None for graph in model._learner.fast_path._act.graphs.values()] == [True]
+
+
+def test_a_failed_capture_warns_once_and_loses_no_update():
+    def run(**changes):
+        model = tiny(device="cuda", **changes)
+        model.policy.world_model.continue_head.register_forward_hook(
+            lambda _, __, output: output + 0 * output.sum().item()
+        )
+        return weights(model.learn(50))
+
+    with pytest.warns(UserWarning, match="cannot capture") as caught:
+        after_failure = run()
+    assert sum("cannot capture" in str(warning.message) for warning in caught) == 1
+    assert_close(after_failure, run(compile=False), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_auto_trains_on_cuda_and_the_agent_loads_on_the_cpu(preset, precision, tmp_path):
+    tf32 = torch.backends.cuda.matmul.fp32_precision
+    model = tiny(preset, device="auto", precision=precision).learn(130)
+    assert model.policy.device.type == "cuda"
+    assert model.optimizers.applied > 0
+    assert torch.backends.cuda.matmul.fp32_precision == tf32
+    model.save(tmp_path / "agent")
+    loaded = Dreamer.load(tmp_path / "agent", copy.deepcopy(model.env), device="cpu")
+    assert_close(weights(loaded), weights(model), check_device=False)
+    assert loaded.learn(30)._n_updates > model._n_updates
+
+
+@pytest.mark.parametrize(("precision", "compile"), [("bfloat16", "auto"), ("float16", "auto"), ("float32", True)])
+def test_a_small_task_is_learned(precision, compile):
+    assert trained_return("MlpPolicy", Reach, 2400, device="cuda", precision=precision, compile=compile) > 5.5
