@@ -14,7 +14,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 train: $(INSTALLED)
-	$(BIN)/python train.py --env dm_control/walker-walk-v0 --n-timesteps 20000 --eval-freq 2500 --eval-episodes 2 \
+	$(BIN)/python train.py --env dm_control/walker-walk-v0 --n-timesteps 25000 --eval-freq 2500 --eval-episodes 2 \
 		--log-interval -2 --tensorboard-log logs/tensorboard --progress
 
 test: $(INSTALLED)

@@ -9,10 +9,9 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import (
@@ -21,7 +20,6 @@ from stable_baselines3.common.type_aliases import (
     RolloutReturn,
     Schedule,
     TrainFreq,
-    TrainFrequencyUnit,
 )
 from stable_baselines3.common.utils import FloatSchedule, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
@@ -29,14 +27,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.config.resolve import resolve, resolve_replay, size_settings, with_one_schedule
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
-from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.training.collector import Collector, Exploration, reset_noise
+from sb3_dreamer.training.collector import Collector, Exploration, checked_noise, reset_noise
 from sb3_dreamer.training.fast_path import choose_device, compilation_repays
 from sb3_dreamer.training.learner import Learner, make_optimizers
-from sb3_dreamer.training.schedule import Ledger
+from sb3_dreamer.training.schedule import Ledger, checked_train_freq, fewest_updates
 from sb3_dreamer.training.stopwatch import Stopwatch
 from sb3_dreamer.training.vec_env import as_vec_env
 
@@ -107,6 +104,7 @@ class Dreamer(OffPolicyAlgorithm):
     policy: DreamerPolicy
     replay_buffer: SequenceReplayBuffer
     batch_length: int
+    train_freq: TrainFreq  # type: ignore[assignment]
     train_ratio: float | None
     actor_learning_rate: float | Schedule | None
     critic_learning_rate: float | Schedule | None
@@ -253,20 +251,8 @@ class Dreamer(OffPolicyAlgorithm):
             self._setup_lr_schedule()
         self.replay_buffer.batch_length = settings.run.batch_length
         vars(self).update(settings.flat())
-        try:
-            self._convert_train_freq()
-        except ValueError as error:
-            raise DreamerError(str(error)) from error
-        assert isinstance(self.train_freq, TrainFreq)
-        Number(1, whole=True).check("train_freq", self.train_freq.frequency)
-        if self.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
-            raise DreamerError("A train_freq in episodes needs a single env. Give it in steps.")
-        if self.action_noise is not None and not callable(self.action_noise):
-            raise DreamerError("action_noise must be one of SB3's ActionNoise objects. A number is exploration_noise.")
-        if self.action_noise is not None and not isinstance(self.action_space, spaces.Box):
-            raise DreamerError("action_noise needs continuous actions. For discrete ones, set exploration_noise.")
-        if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
-            self.action_noise = self.action_noise.base_noise
+        self.train_freq = checked_train_freq(self.train_freq, self.n_envs)
+        self.action_noise = checked_noise(self.action_noise, self.action_space, self.n_envs)
         self._learner.change_settings(settings)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -320,7 +306,6 @@ class Dreamer(OffPolicyAlgorithm):
         self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
         self._stopwatch.restart(self.num_timesteps, self._n_updates, self._ledger.replayed_rows)
         callback.on_training_start(locals(), globals())
-        assert isinstance(self.train_freq, TrainFreq)
         while self.num_timesteps < total_timesteps:
             earlier_steps = self._ledger.training_steps
             rollout = self.collect_rollouts(
@@ -430,10 +415,9 @@ class Dreamer(OffPolicyAlgorithm):
     def _decide_compilation(self, steps: int) -> None:
         """Let ``"auto"`` compile for a long run. The choice is saved, so that a resumed run computes the same way."""
         if self.compile == "auto":
-            assert isinstance(self.train_freq, TrainFreq)
-            per_rollout = self.train_freq.frequency * self.n_envs if self.train_freq.unit.value == "step" else steps
-            rate = self._learner.settings.run.updates_per_step(max(per_rollout, 1))
-            self._auto_compiles |= compilation_repays(self._learner.settings, rate * steps)
+            settings = self._learner.settings
+            updates = fewest_updates(settings.run, self.train_freq, self.n_envs, steps)
+            self._auto_compiles |= compilation_repays(settings, updates)
             if self._auto_compiles:
                 self._learner.fast_path.compile_if_possible()
 

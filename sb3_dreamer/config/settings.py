@@ -100,12 +100,6 @@ class RunSettings(Checked):
     compile: Literal["auto", True, False]
     precision: Precision
 
-    def updates_per_step(self, steps_per_rollout: int) -> float:
-        """State the schedule as one number, whichever way it was given."""
-        if self.gradient_steps is None:
-            return (self.train_ratio or 0) / (self.batch_size * self.batch_length)
-        return 1 if self.gradient_steps < 0 else self.gradient_steps / steps_per_rollout
-
 
 @dataclass(frozen=True)
 class ReplaySettings(Checked):

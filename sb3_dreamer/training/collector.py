@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -108,6 +109,17 @@ def _refuse_non_finite(what: str, entries: Entries) -> None:
                 f"Env {np.argwhere(~finite)[0, 0]} returned a NaN or infinite {what}{entry}. It was not stored, "
                 "and the weights are intact. Make the env return finite numbers."
             )
+
+
+def checked_noise(action_noise: ActionNoise | None, action_space: spaces.Space, n_envs: int) -> ActionNoise | None:
+    """Refuse noise that cannot be used, and unwrap any that was vectorised for another number of envs."""
+    if action_noise is not None and not callable(action_noise):
+        raise DreamerError("action_noise must be one of SB3's ActionNoise objects. A number is exploration_noise.")
+    if action_noise is not None and not isinstance(action_space, spaces.Box):
+        raise DreamerError("action_noise needs continuous actions. For discrete ones, set exploration_noise.")
+    if isinstance(action_noise, VectorizedActionNoise) and action_noise.n_envs != n_envs:
+        return action_noise.base_noise
+    return action_noise
 
 
 def reset_noise(action_noise: ActionNoise | None, dones: np.ndarray) -> None:

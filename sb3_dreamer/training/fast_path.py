@@ -121,7 +121,7 @@ class FastPath:
             self._give_up("Triton crashes when loaded after Mesa; `import triton` before dm_control or shimmy")
         if not self.compiling:
             return eager
-        compiled = torch.compile(eager, dynamic=False, isolate_recompiles=True)
+        compiled = torch.compile(eager, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
 
         def with_fallback(*arguments: Any) -> Any:
             if self.compiling:

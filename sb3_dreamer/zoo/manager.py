@@ -2,6 +2,8 @@
 
 import importlib
 import shlex
+import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,4 +69,7 @@ class DreamerManager(ExperimentManager):
         if self.algo == "dreamer":
             print(f"To load the agent: Dreamer.load({f'{self.save_path}/{self.env_name}.zip'!r})")
         if self.tensorboard_log:
-            print(f"To see the curves: tensorboard --logdir {shlex.quote(self.tensorboard_log)}")
+            program = (
+                "tensorboard" if shutil.which("tensorboard") else str(Path(sys.executable).with_name("tensorboard"))
+            )
+            print(f"To see the curves: {shlex.join([program, '--logdir', self.tensorboard_log])}")
