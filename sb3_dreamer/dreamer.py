@@ -1,9 +1,12 @@
 """Dreamer as an SB3 algorithm: its arguments and its lifecycle."""
 
+import copy
 import inspect
 import io
-import pathlib
+import time
+from collections import deque
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, ClassVar, Literal, Self
 
@@ -21,9 +24,11 @@ from stable_baselines3.common.type_aliases import (
     Schedule,
     TrainFreq,
 )
-from stable_baselines3.common.utils import FloatSchedule, should_collect_more_steps
+from stable_baselines3.common.utils import FloatSchedule, configure_logger, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dreamer.agent_file import FORMAT_VERSION, check_agent_file
+from sb3_dreamer.atomic import File, replacing
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.config.resolve import resolve, resolve_replay, size_settings, with_one_schedule
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
@@ -32,12 +37,12 @@ from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.training.collector import Collector, Exploration, checked_noise, reset_noise
 from sb3_dreamer.training.fast_path import choose_device, compilation_repays
+from sb3_dreamer.training.interruptions import interruptible
 from sb3_dreamer.training.learner import Learner, make_optimizers
+from sb3_dreamer.training.randomness import Randomness, global_generators_kept
 from sb3_dreamer.training.schedule import Ledger, checked_train_freq, fewest_updates
 from sb3_dreamer.training.stopwatch import Stopwatch
 from sb3_dreamer.training.vec_env import as_vec_env
-
-_FORMAT_VERSION = 1
 
 
 class Dreamer(OffPolicyAlgorithm):
@@ -54,7 +59,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param size: ``"tiny"``, ``"small"``, or V3's ``"1m"`` to ``"400m"``; shorthand for several ``policy_kwargs``
     :param policy_kwargs: The networks' shape; see docs/settings.md
     :param buffer_size: Most rows in replay
-    :param replay_buffer_kwargs: ``online_queue`` and ``store_latents``
+    :param replay_buffer_kwargs: ``online_queue``, ``store_latents``, and ``storage`` and ``folder`` for replay on disk
     :param learning_starts: Random steps before training, once in the agent's life
     :param batch_size: Sequences in a batch
     :param batch_length: Steps in a sequence
@@ -64,6 +69,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param action_noise: SB3 noise added to continuous actions when collecting
     :param exploration_noise: When collecting, the standard deviation of noise on continuous actions, or the
         probability of a random discrete one; a number or a schedule
+    :param store_executed_action: Store ``info["action"]``, and feed it to the model, in place of the chosen action
     :param reconstruction_coef: Weight of the summed squared error on observations
     :param reward_coef: Weight of the reward loss
     :param continue_coef: Weight of the continue loss
@@ -133,6 +139,7 @@ class Dreamer(OffPolicyAlgorithm):
         gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         exploration_noise: float | Schedule | None = None,
+        store_executed_action: bool | None = None,
         reconstruction_coef: float | None = None,
         reward_coef: float | None = None,
         continue_coef: float | None = None,
@@ -193,54 +200,62 @@ class Dreamer(OffPolicyAlgorithm):
         )
         # Plain attributes are saved as JSON, so that retuning a preset never changes a saved agent.
         vars(self).update(resolved)
-        self._format_version = _FORMAT_VERSION
+        self._format_version = FORMAT_VERSION
         self._auto_compiles = False
-        self._counts = asdict(Ledger())
-        self._acting_state: tuple[np.ndarray, ...] = ()
+        self._progress: dict[str, Any] = {}  # filled in by save(), and emptied after load()
         self._logger = Logger(None, [])  # train() may be called before any learn()
         if _init_setup_model:
             self._setup_model()
+            if buffer_size is not None:  # a preset's size is a ceiling, of which learn() reserves what it can fill
+                self.replay_buffer.reserve()
 
     @staticmethod
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env, monitor_wrapper)
 
     def _setup_model(self) -> None:
-        if self._format_version > _FORMAT_VERSION:
-            raise DreamerError("This agent was saved by a newer release of sb3_dreamer. Upgrade to open it.")
-        super().set_random_seed(self.seed)
+        progress, self._progress = self._progress, {}
+        if self._last_obs is not None and len(progress["acting"][0]) != self.n_envs:
+            self._last_obs = None
+        if self._last_obs is None or self.env is None:  # seeding would change the next episodes of a live env
+            super().set_random_seed(self.seed)
         self.policy = self.policy_class(self.observation_space, self.action_space, None, **self.policy_kwargs)  # type: ignore[assignment]
         self.policy.to(self.device)
         self.optimizers = make_optimizers(self.policy)
         self._stopwatch = Stopwatch()
         self._learner = Learner(self.policy, self.optimizers, Settings.pick(vars(self)), self._stopwatch)
-        self._collector = Collector(self.policy, self.n_envs, self._stopwatch)
-        self._generator = torch.Generator(self.device)
-        self._ledger = Ledger(**self._counts)
-        if self._last_obs is not None and len(self._acting_state[0]) == self.n_envs:
-            self._collector.set_state(self._acting_state)
-        else:
-            self._last_obs = None
+        self._randomness = Randomness(self.device)
+        self._collector = Collector(self.policy, self.n_envs, self._randomness, self._stopwatch)
+        self._ledger = Ledger(**progress.get("ledger", {}))
         self._setup_replay()
+        if progress:
+            self._randomness.set_state(progress["randomness"])
+            self.replay_buffer.stamp = progress["replay_stamp"]
+        else:
+            self._randomness.seed(self.seed)
+        if self._last_obs is not None:
+            self._collector.set_state(progress["acting"])
         self._setup_lr_schedule()
         self._apply_settings()
 
     def _setup_replay(self) -> None:
-        included = vars(self).get("replay_buffer")  # by save(include=["replay_buffer"])
+        earlier = vars(self).get("replay_buffer")  # by save(include=["replay_buffer"]), say
+        options, run = dict(self.replay_buffer_kwargs), self._learner.settings.run
+        latent_size = self.policy.world_model.rssm.packed_size if options.pop("store_latents") else 0
+        spaces = self.observation_space, self.action_space
         self.replay_buffer = SequenceReplayBuffer(
-            self._learner.settings.run.buffer_size,
-            self.observation_space,
-            self.action_space,
+            run.buffer_size,
+            *spaces,
             self.device,
             self.n_envs,
-            batch_length=self._learner.settings.run.batch_length,
-            online_queue=self.replay_buffer_kwargs["online_queue"],
-            latent_size=self.policy.world_model.rssm.packed_size if self.replay_buffer_kwargs["store_latents"] else 0,
+            batch_length=run.batch_length,
+            latent_size=latent_size,
+            **options,
         )
-        if included is not None:
-            included.save(file := io.BytesIO())
+        self.replay_buffer.rng = self._randomness.replay
+        if earlier is not None:
+            earlier.save(file := io.BytesIO())
             self.replay_buffer.load(file)
-        self._seed_generators(self.seed)
 
     def _apply_settings(self) -> None:
         """Check the attributes, which ``load`` or the user may have changed, and put them into effect."""
@@ -253,6 +268,7 @@ class Dreamer(OffPolicyAlgorithm):
         vars(self).update(settings.flat())
         self.train_freq = checked_train_freq(self.train_freq, self.n_envs)
         self.action_noise = checked_noise(self.action_noise, self.action_space, self.n_envs)
+        self._collector.stores_executed_action = settings.run.store_executed_action
         self._learner.change_settings(settings)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -262,14 +278,7 @@ class Dreamer(OffPolicyAlgorithm):
         """
         if seed is not None:
             super().set_random_seed(seed)
-            self._seed_generators(seed)
-
-    def _seed_generators(self, seed: int | None) -> None:
-        # Training draws nothing from the global generators, so evaluating more often does not change it.
-        collector, replay, learner = np.random.SeedSequence(np.random.randint(2**31) if seed is None else seed).spawn(3)
-        self._collector.seed(collector)
-        self.replay_buffer.seed(replay)
-        self._generator.manual_seed(int(learner.generate_state(1)[0]))
+            self._randomness.seed(seed)
 
     def learn(
         self,
@@ -282,8 +291,8 @@ class Dreamer(OffPolicyAlgorithm):
     ) -> Self:
         """Collect and train.
 
-        :param total_timesteps: Agent steps to take. ``None`` is the preset's budget, or what remains of it if
-            ``reset_num_timesteps`` is false
+        :param total_timesteps: Agent steps to take. ``None`` is the preset's budget or, if ``reset_num_timesteps`` is
+            false, what remains of the run that was cut short, or else of that budget
         :param callback: Called at every step, once that step is in replay
         :param log_interval: Episodes between log dumps; ``None`` or 0 for none
         :param tb_log_name: Name of the run in TensorBoard
@@ -292,22 +301,21 @@ class Dreamer(OffPolicyAlgorithm):
         :return: The trained agent
         """
         if total_timesteps is None:
-            total_timesteps = self._budget if reset_num_timesteps else max(self._budget - self.num_timesteps, 0)
+            was_cut_short = self.num_timesteps < self._total_timesteps or self._ledger.rollout_steps
+            budget = self._total_timesteps if was_cut_short else self._budget
+            total_timesteps = self._budget if reset_num_timesteps else max(budget - self.num_timesteps, 0)
         if self.env is None:
             raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
         self._apply_settings()
         self._decide_compilation(total_timesteps)
-        if reset_num_timesteps or self._last_obs is None:
-            self._collector.restart()
-            self.replay_buffer.end_episodes()
+        self.replay_buffer.reserve(total_timesteps)
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
         self._stopwatch.restart(self.num_timesteps, self._n_updates, self._ledger.replayed_rows)
         callback.on_training_start(locals(), globals())
-        while self.num_timesteps < total_timesteps:
-            earlier_steps = self._ledger.training_steps
+        while self.num_timesteps < total_timesteps or self._ledger.rollout_steps:
             rollout = self.collect_rollouts(
                 self.env,
                 callback,
@@ -319,9 +327,39 @@ class Dreamer(OffPolicyAlgorithm):
             )
             if not rollout.continue_training:
                 break
-            self.train(self._updates_due(self._ledger.training_steps - earlier_steps), self.batch_size)
+            self.train(self._ledger.end_rollout(self._learner.settings.run, self.replay_buffer.can_sample()))
         callback.on_training_end()
         return self
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        assert self.env is not None
+        # SB3's own would reset the envs unchecked, and the action noise in the middle of an episode.
+        self.start_time = time.time_ns()
+        if reset_num_timesteps:
+            self.num_timesteps, self._episode_num, self._last_obs = 0, 0, None
+            self._ledger.forget_rollout()
+        if reset_num_timesteps or self.ep_info_buffer is None:
+            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
+        self._num_timesteps_at_start, self._total_timesteps = self.num_timesteps, self.num_timesteps + total_timesteps
+        if self._last_obs is None:
+            self._end_episodes()
+            self._last_obs = self._collector.reset(self.env, self.num_timesteps)
+            self._last_episode_starts = np.ones(self.n_envs, bool)
+            reset_noise(self.action_noise, self._last_episode_starts)
+        if not self._custom_logger:
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
+        return self._total_timesteps, self._init_callback(callback, progress_bar)
+
+    def _end_episodes(self) -> None:
+        self._collector.restart()
+        self.replay_buffer.end_episodes()
 
     def collect_rollouts(  # type: ignore[override]
         self,
@@ -334,19 +372,21 @@ class Dreamer(OffPolicyAlgorithm):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Step the envs for one ``train_freq``. Arguments, and the locals that callbacks see, are SB3's."""
-        num_collected_steps = num_collected_episodes = 0
+        num_collected_steps, num_collected_episodes = self._ledger.rollout_steps, self._ledger.rollout_episodes
         callback.on_rollout_start()
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             warming_up = self._ledger.collected_steps < learning_starts
             exploration = Exploration(warming_up, self._scheduled(self.exploration_noise), action_noise)
             # If the step raises, the envs are in an unknown state, and the next learn() must reset them.
-            obs, self._last_obs = self._last_obs, None
+            obs, self._last_obs, step = self._last_obs, None, self.num_timesteps + env.num_envs
             with self._stopwatch.phase("collection"), self._learner.fast_path.acting():
                 actions, buffer_actions = self._collector.act(obs, exploration)
                 # Unlike SB3, store before the callbacks run: one that stops or saves must not lose the step.
-                new_obs, rewards, dones, infos = self._collector.step(env, replay_buffer, obs, actions, buffer_actions)
+                new_obs, rewards, dones, infos = self._collector.step(
+                    env, replay_buffer, obs, actions, buffer_actions, step
+                )
             self._last_obs, self._last_episode_starts = new_obs, dones
-            self._ledger.record_steps(env.num_envs, learning_starts, replay_buffer.can_sample(), self.train_ratio)
+            self._ledger.record_step(dones, self._learner.settings.run, replay_buffer.can_sample())
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             finished = int(dones.sum())
@@ -357,7 +397,7 @@ class Dreamer(OffPolicyAlgorithm):
             reset_noise(action_noise, dones)
 
             callback.update_locals(locals())
-            with self._stopwatch.phase("callbacks"):
+            with self._stopwatch.phase("callbacks"), interruptible():
                 continue_training = callback.on_step()
             if not continue_training:
                 return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
@@ -382,9 +422,11 @@ class Dreamer(OffPolicyAlgorithm):
         for part, given in (("actor", self.actor_learning_rate), ("critic", self.critic_learning_rate)):
             rates[part] = self._rate_ratios[part] * rates["world_model"] if given is None else self._scheduled(given)
         self.optimizers.set_learning_rates(rates)
-        metrics = self._learner.train(self.replay_buffer, gradient_steps, batch_size, self.env, self._generator)
-        self._n_updates += gradient_steps
-        self._ledger.replayed_rows += gradient_steps * batch_size * self.batch_length
+        done, metrics = self._learner.train(
+            self.replay_buffer, gradient_steps, batch_size, self.env, self._randomness.updates
+        )
+        self._n_updates += done
+        self._ledger.replayed_rows += done * batch_size * self.batch_length
         metrics |= {
             "learning_rate": rates["world_model"],
             "actor_learning_rate": rates["actor"],
@@ -421,13 +463,6 @@ class Dreamer(OffPolicyAlgorithm):
             if self._auto_compiles:
                 self._learner.fast_path.compile_if_possible()
 
-    def _updates_due(self, earning_steps: int) -> int:
-        if not self.replay_buffer.can_sample():  # an agent saved with updates owed, and loaded without its replay
-            return 0
-        if self.gradient_steps is None:
-            return self._ledger.take_updates(self.batch_size * self.batch_length)
-        return earning_steps if self.gradient_steps < 0 or not earning_steps else self.gradient_steps
-
     def _scheduled(self, value: float | Schedule) -> float:
         return FloatSchedule(value)(self._current_progress_remaining)
 
@@ -435,39 +470,58 @@ class Dreamer(OffPolicyAlgorithm):
         # The last rollout may pass the budget, and a linear schedule must not turn negative there.
         self._current_progress_remaining = max(1 - num_timesteps / max(total_timesteps, 1), 0.0)
 
-    def save_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase) -> None:
-        """Save the rows in replay.
+    def save_replay_buffer(self, path: File) -> None:
+        """Save the rows in replay. If that fails or is killed, an earlier file at ``path`` stays whole.
 
         :param path: A file, or its path; ``.pkl`` is added to one with no suffix, as in SB3
         """
         self.replay_buffer.save(path)
 
-    def load_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
-        """Replace replay by a saved one, from the same spaces and number of envs.
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
+        """Replace replay by a saved one, from the same spaces and any number of envs.
 
         :param path: A file from ``save_replay_buffer``, or its path
-        :param truncate_last_traj: End the saved episodes. Pass false only if the live envs continue them
+        :param truncate_last_traj: End the saved episodes, because the envs will not continue them. ``None`` does so
+            unless the file was saved at the very step that this agent is at
         """
+        stamp = self.replay_buffer.stamp
         self.replay_buffer.load(path)
-        if truncate_last_traj:
-            self._collector.restart()
-            self.replay_buffer.end_episodes()
+        if truncate_last_traj is None:
+            truncate_last_traj = stamp is None or stamp != self.replay_buffer.stamp
+        if truncate_last_traj or self.replay_buffer.stamp is None:  # no stamp: dealt out among other envs
+            self._end_episodes()
 
-    def save(
-        self,
-        path: str | pathlib.Path | io.BufferedIOBase,
-        exclude: Iterable[str] | None = None,
-        include: Iterable[str] | None = None,
-    ) -> None:
-        """Save the agent, as in SB3."""
+    def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """Save all that training needs but replay. If that fails or is killed, an earlier file stays whole."""
         # Private objects go in as plain data, so that no file depends on where their classes live.
-        self._counts, self._acting_state = asdict(self._ledger), self._collector.get_state()
-        super().save(path, exclude, include)
+        self._progress = {
+            "ledger": asdict(self._ledger),
+            "randomness": self._randomness.get_state(),
+            "acting": self._collector.get_state(),
+            "replay_stamp": self.replay_buffer.contents.stamp,
+        }
+        with replacing(path, "zip") as file:
+            super().save(file, exclude, include)
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
+    ) -> None:
+        """Set the weights and the optimisers' state, as in SB3. If they do not fit, nothing changes."""
+        if not isinstance(load_path_or_dict, dict):
+            check_agent_file(load_path_or_dict)
+        before: dict[str, Any] = copy.deepcopy(self.get_parameters())
+        try:
+            super().set_parameters(load_path_or_dict, exact_match, device)
+        except (RuntimeError, ValueError) as error:
+            super().set_parameters(before)
+            if isinstance(load_path_or_dict, dict):
+                raise
+            raise DreamerError(f"{load_path_or_dict} is for other networks or spaces: {str(error)[:500]}") from error
 
     @classmethod
     def load(
         cls,
-        path: str | pathlib.Path | io.BufferedIOBase,
+        path: File,
         env: GymEnv | str | None = None,
         device: torch.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
@@ -483,7 +537,10 @@ class Dreamer(OffPolicyAlgorithm):
         replay_changes = changes.pop("replay_buffer_kwargs", {})
         vec_env = None if env is None else cls._wrap_env(env)
         device = choose_device(device)
-        model = super().load(path, vec_env, device, custom_objects, print_system_info, force_reset, **changes)
+        check_agent_file(path)
+        with nullcontext() if force_reset else global_generators_kept():
+            model = super().load(path, vec_env, device, custom_objects, print_system_info, force_reset, **changes)
+        model.set_random_seed(changes.get("seed"))
         for name, value in architecture.items():
             if (saved := model.policy_kwargs.get(name)) != value:
                 raise DreamerError(f"The saved networks have {name}={saved!r}, not {value!r}. Leave it out of load().")
@@ -493,7 +550,7 @@ class Dreamer(OffPolicyAlgorithm):
         return model
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_learner", "_collector", "_generator", "_ledger", "_stopwatch"]
+        return [*super()._excluded_save_params(), "_learner", "_collector", "_randomness", "_ledger", "_stopwatch"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "optimizers"], []

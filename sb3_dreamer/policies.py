@@ -9,6 +9,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor
 
+from sb3_dreamer.atomic import replacing
 from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Observation, State
@@ -137,6 +138,11 @@ class DreamerPolicy(BasePolicy):
             )
         recurrent, stochastic, action = (to_device(np.array(part, np.float32), device) for part in state)
         return Memory(State(recurrent, stochastic), action)
+
+    def save(self, path: str) -> None:
+        """Save the policy alone, as in SB3. If that fails or is killed, an earlier file at ``path`` stays whole."""
+        with replacing(path) as file:
+            super().save(file)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         raise DreamerError("Dreamer is recurrent, and this call has no place for its state. Use predict().")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sb3_dreamer.config.validation import Checked, Count, CountOrZero, Fraction, NonNegative
+from sb3_dreamer.config.validation import Checked, Depth, DepthOrZero, Fraction, NonNegative, Width
 from sb3_dreamer.errors import DreamerError
 
 BLOCKS = 8  # independent maps in a block-linear layer
@@ -17,29 +17,29 @@ class Architecture(Checked):
     """Every choice that shapes the networks. docs/settings.md describes each."""
 
     latent: Literal["gaussian", "categorical"]
-    latent_size: Count
-    latent_classes: Count
+    latent_size: Width
+    latent_classes: Width
     latent_std: Literal["softplus", "sigmoid"]
     latent_unimix: Fraction
     cell: Literal["gru", "normalized_gru", "block_gru"]
-    recurrent_size: Count
-    rssm_width: Count
-    prior_layers: Count
+    recurrent_size: Width
+    rssm_width: Width
+    prior_layers: Depth
 
-    width: Count
-    encoder_layers: Count
-    decoder_layers: CountOrZero
-    reward_layers: CountOrZero
-    continue_layers: CountOrZero
-    actor_layers: CountOrZero
-    critic_layers: CountOrZero
+    width: Width
+    encoder_layers: Depth
+    decoder_layers: DepthOrZero
+    reward_layers: DepthOrZero
+    continue_layers: DepthOrZero
+    actor_layers: DepthOrZero
+    critic_layers: DepthOrZero
     activation: Activation
     norm: Literal["none", "layer", "rms"]
     weight_init: Literal["glorot", "fan_in"]
 
     symlog_observations: bool
     conv: Literal["unpadded", "strided", "pooled"]
-    conv_depth: Count
+    conv_depth: Width
     conv_activation: Activation
 
     reward_head: ScalarHeadKind
@@ -60,3 +60,10 @@ class Architecture(Checked):
             )
         if self.conv == "pooled" and 4 * self.conv_depth % BLOCKS:
             raise DreamerError(f"conv='pooled' needs an even conv_depth, not {self.conv_depth}.")
+
+    def fewest_weights(self) -> int:
+        """Bound the number of weights from below, whatever the spaces, without building anything."""
+        latent = self.latent_size * (self.latent_classes if self.latent == "categorical" else 1)
+        rssm = self.recurrent_size**2 // BLOCKS + self.rssm_width * (latent + self.rssm_width * (self.prior_layers - 1))
+        heads = (self.reward_layers, self.continue_layers, self.actor_layers, self.critic_layers)
+        return rssm + self.width**2 * sum(max(layers - 1, 0) for layers in heads)

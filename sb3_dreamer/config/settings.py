@@ -8,6 +8,7 @@ from sb3_dreamer.config.validation import (
     Checked,
     Count,
     CountOrZero,
+    Folder,
     Fraction,
     NonNegative,
     Number,
@@ -15,11 +16,14 @@ from sb3_dreamer.config.validation import (
     Positive,
     PositiveFraction,
     Scheduled,
+    Width,
 )
 from sb3_dreamer.errors import DreamerError
 
 ValueConvention = Literal["future", "arrival", "arrival_after_start"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+_LONGEST_SEQUENCE = 10_000
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class BehaviorSettings(Checked):
 
     gamma: Fraction
     gae_lambda: Fraction
-    horizon: Count
+    horizon: Annotated[int, Number(1, _LONGEST_SEQUENCE, whole=True)]
     imagination_fraction: PositiveFraction
     value_convention: ValueConvention
     actor_gradient: Literal["auto", "dynamics", "reinforce"]
@@ -88,8 +92,8 @@ class RunSettings(Checked):
     """All that happens outside one update."""
 
     buffer_size: Count
-    batch_size: Count
-    batch_length: Annotated[int, Number(2, whole=True)]
+    batch_size: Width
+    batch_length: Annotated[int, Number(2, _LONGEST_SEQUENCE, whole=True)]
     learning_starts: CountOrZero
     train_ratio: Annotated[float | None, Number(0, or_none=True)]
     gradient_steps: Annotated[int | None, Number(-1, whole=True, or_none=True)]
@@ -97,6 +101,7 @@ class RunSettings(Checked):
     actor_learning_rate: OptionalScheduled
     critic_learning_rate: OptionalScheduled
     exploration_noise: Scheduled
+    store_executed_action: bool
     compile: Literal["auto", True, False]
     precision: Precision
 
@@ -107,6 +112,8 @@ class ReplaySettings(Checked):
 
     online_queue: bool
     store_latents: bool
+    storage: Literal["auto", "memory", "disk"] = "auto"
+    folder: Folder = None
 
 
 class Settings(NamedTuple):

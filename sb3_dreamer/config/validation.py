@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -42,8 +43,22 @@ class Number:
         return math.isfinite(number) and above_low and number <= self.high and (number.is_integer() or not self.whole)
 
 
+class PathOrNone:
+    """A setting that names a place on disk."""
+
+    def check(self, name: str, value: Any) -> str | None:
+        """Return ``value`` as a string, so that it is saved as JSON."""
+        if value is not None and not isinstance(value, str | os.PathLike):
+            raise DreamerError(f"{name} must be a path or None, not {value!r}.")
+        return None if value is None else os.fspath(value)
+
+
 Count = Annotated[int, Number(1, whole=True)]
 CountOrZero = Annotated[int, Number(0, whole=True)]
+Width = Annotated[int, Number(1, 65_536, whole=True)]
+Depth = Annotated[int, Number(1, 100, whole=True)]
+DepthOrZero = Annotated[int, Number(0, 100, whole=True)]
+Folder = Annotated[str | None, PathOrNone()]
 Fraction = Annotated[float, Number(0, 1)]
 PositiveFraction = Annotated[float, Number(0, 1, above_low=True)]
 NonNegative = Annotated[float, Number(0)]
@@ -69,7 +84,7 @@ def _check(name: str, value: Any, annotation: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Checked:
-    """Base of frozen dataclasses whose fields are annotated numbers, ``Literal`` choices or booleans."""
+    """Base of frozen dataclasses whose fields are annotated values, ``Literal`` choices or booleans."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

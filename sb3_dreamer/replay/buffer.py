@@ -1,7 +1,9 @@
 """A replay buffer of sequences."""
 
 import io
-from typing import Any, NamedTuple
+import uuid
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +12,13 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dreamer.atomic import File
+from sb3_dreamer.config.settings import ReplaySettings
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Batch
-from sb3_dreamer.replay.files import Path, describe_spaces, read_replay, write_replay
+from sb3_dreamer.replay.files import Contents, describe_spaces, read_replay, write_replay
 from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.replay.placement import Placement
 from sb3_dreamer.replay.storage import LATENT, Streams
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import ObservationCodec
@@ -42,7 +47,13 @@ class SequenceReplayBuffer(ReplayBuffer):
     :param batch_length: Rows in a sampled sequence
     :param online_queue: Serve each stretch of new rows once before sampling uniformly
     :param latent_size: Numbers kept with each row for a sequence to start from; 0 to keep none
+    :param storage: Where rows are kept. ``"auto"`` is memory if they fit, and else the disk, with a warning
+    :param folder: Where on the disk; ``None`` for the system's temporary folder. Nothing is ever left in it
     """
+
+    streams: Streams
+    stamp: str | None
+    _queue_start: np.ndarray
 
     def __init__(
         self,
@@ -55,6 +66,8 @@ class SequenceReplayBuffer(ReplayBuffer):
         batch_length: int = 64,
         online_queue: bool = False,
         latent_size: int = 0,
+        storage: Literal["auto", "memory", "disk"] = "auto",
+        folder: str | Path | None = None,
     ) -> None:
         # The parents' constructors allocate everything up front, and refuse some of our spaces.
         self.buffer_size = buffer_size
@@ -67,7 +80,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         self._observations = ObservationCodec(observation_space)
         self._actions = action_codec(action_space)
         self._columns = {key: f"observation{index}" for index, key in enumerate(self._observations.entries)}
-        self._rng = np.random.default_rng(np.random.randint(2**31))
+        checked = ReplaySettings(online_queue, bool(latent_size), storage, folder)  # type: ignore[arg-type]
+        self._placement = Placement(checked.storage, checked.folder)
+        self.rng = np.random.default_rng(np.random.randint(2**31))
         self.reset()
         self.batch_length = batch_length
 
@@ -115,38 +130,51 @@ class SequenceReplayBuffer(ReplayBuffer):
         layout |= dict.fromkeys(_FLAGS, ((), np.dtype(bool)))
         if self._latent_size:
             layout[LATENT] = (self._latent_size,), float32
-        self._adopt(Streams(self.n_envs, self.buffer_size // self.n_envs, layout), np.zeros(self.n_envs, np.int64))
+        streams = Streams(self.n_envs, self.buffer_size // self.n_envs, layout, self._placement)
+        self.contents = Contents(streams, np.zeros(self.n_envs, np.int64), None)
 
-    def save(self, path: Path) -> None:
+    def reserve(self, steps: int | None = None) -> None:
+        """Find room in memory or on disk now, or raise and name a ``buffer_size`` that would fit.
+
+        :param steps: Steps still to come, all envs together; ``None`` to find room for the whole buffer
+        """
+        # Each episode takes one row more than it has steps. Should that come to more, room is sought again.
+        more = self.streams.capacity if steps is None else int(1.05 * steps / self.n_envs)
+        self.streams.reserve(int(self.streams.written.max()) + more)
+
+    @property
+    def contents(self) -> Contents:
+        """All that is saved. The stamp stays the same until the next step is added."""
+        self.stamp = self.stamp or uuid.uuid4().hex
+        return Contents(self.streams, self._queue_start, self.stamp)
+
+    @contents.setter
+    def contents(self, contents: Contents) -> None:
+        self.streams, self._queue_start, self.stamp = contents
+        self._mid_episode = self.streams.written > 0
+        started = np.flatnonzero(self._mid_episode)
+        self._mid_episode[started] = ~self.streams.read("is_last", started, self.streams.written[started] - 1)
+
+    def save(self, path: File) -> None:
         """Write the rows held."""
-        write_replay(path, self.streams, self._queue_start, describe_spaces(self.observation_space, self.action_space))
+        write_replay(path, self.contents, describe_spaces(self.observation_space, self.action_space))
 
-    def load(self, path: Path) -> None:
+    def load(self, path: File) -> None:
         """Replace the rows held. The buffer grows if the file holds more than it does."""
-        self._adopt(*read_replay(path, self.streams, describe_spaces(self.observation_space, self.action_space)))
+        self.contents = read_replay(path, self.streams, describe_spaces(self.observation_space, self.action_space))
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle holds the file format, so that it has no unused rows and names no private class.
         self.save(file := io.BytesIO())
         public = ("buffer_size", "observation_space", "action_space", "n_envs", "batch_length")
-        arguments = {name: getattr(self, name) for name in public}
+        arguments = {name: getattr(self, name) for name in public} | vars(self._placement)
         arguments |= dict(device=str(self.device), online_queue=self._online_queue, latent_size=self._latent_size)
-        return {"arguments": arguments, "file": file.getvalue()}
+        return {"arguments": arguments, "file": file.getvalue(), "rng": self.rng}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SequenceReplayBuffer.__init__(self, **state["arguments"])
         self.load(io.BytesIO(state["file"]))
-
-    def _adopt(self, streams: Streams, queue_start: np.ndarray) -> None:
-        self.streams = streams
-        self._queue_start = queue_start  # each stream's first row that the online queue has yet to serve
-        self._mid_episode = streams.written > 0
-        started = np.flatnonzero(self._mid_episode)
-        self._mid_episode[started] = ~streams.read("is_last", started, streams.written[started] - 1)
-
-    def seed(self, seed: np.random.SeedSequence) -> None:
-        """Seed the choice of windows."""
-        self._rng = np.random.default_rng(seed)
+        self.rng = state["rng"]
 
     def add(
         self,
@@ -168,7 +196,8 @@ class SequenceReplayBuffer(ReplayBuffer):
         :param infos: ``"TimeLimit.truncated"`` marks an ending that is not terminal
         :param latent: The agent's state at ``obs``, (n_envs, latent_size)
         """
-        everyone = np.arange(self.n_envs)
+        self.streams.claim(int(self.streams.written.max()) + 2)  # a full disk must not leave half a step
+        everyone, self.stamp = np.arange(self.n_envs), None
         if not self._mid_episode.all():
             starting = np.flatnonzero(~self._mid_episode)
             first = {name: values[starting] for name, values in self._observation_columns(obs).items()}
@@ -190,7 +219,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         """Mark the episodes under way as ended but not terminal, because the next step will not continue them."""
         cut = np.flatnonzero(self._mid_episode)
         self.streams.write("is_last", cut, self.streams.written[cut] - 1, True)
-        self._mid_episode[:] = False
+        self._mid_episode[:], self.stamp = False, None
 
     def sample(self, batch_size: int, env: VecEnv | None = None) -> Batch:  # type: ignore[override]
         """Sample sequences, time first: each field of the batch is (batch_length, batch_size, ...).
@@ -209,7 +238,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         oldest = self.streams.oldest
         counts = np.maximum(self.streams.written - oldest - self._window + 1, 0)
         ends = counts.cumsum()
-        picks = self._rng.integers(ends[-1], size=batch_size)
+        picks = self.rng.integers(ends[-1], size=batch_size)
         streams = np.searchsorted(ends, picks, side="right")
         starts = oldest[streams] + picks - (ends - counts)[streams]
         if self._online_queue:
@@ -222,6 +251,8 @@ class SequenceReplayBuffer(ReplayBuffer):
         def tensor(array: np.ndarray) -> torch.Tensor:
             return to_device(array, self.device)
 
+        for name in self._columns.values():
+            self.streams.prefetch(name, windows.streams, windows.rows[0], len(windows.rows))
         normalization = Normalization(env)
         entries = normalization.apply({key: self.streams.read(name, *windows) for key, name in self._columns.items()})
         reward = normalization.apply_to_reward(self.streams.read("reward", *windows))

@@ -1,100 +1,128 @@
-"""The replay file: a NumPy ``.npz`` archive with no pickle in it. docs/sb3.md describes the format."""
+"""The replay file: a NumPy ``.npz`` archive with no pickle in it. docs/checkpoints.md describes the format."""
 
-import io
 import json
-import pathlib
+import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.save_util import open_path
 
+from sb3_dreamer.archives import opened_archive, read_json, refuse_newer
+from sb3_dreamer.atomic import File, replacing
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.replay.placement import NoRoomError
 from sb3_dreamer.replay.storage import LATENT, Streams
 from sb3_dreamer.spaces.discrete import classes_and_starts
 from sb3_dreamer.spaces.observations import subspaces
 
-Path = str | pathlib.Path | io.BufferedIOBase
-
 FORMAT_VERSION = 1
-_CHUNK_ROWS = 1024
+_FEWEST_ROWS_DEALT = 1024  # to a stream, so that a small file is not cut into pieces shorter than a sequence
+
+Rows = Callable[[], Iterable[tuple[Any, np.ndarray]]]  # walks (streams, row numbers), once for each column
 
 
-def write_replay(path: Path, streams: Streams, queue_start: np.ndarray, description: dict[str, Any]) -> None:
-    """Write the rows that ``streams`` hold: each stream in turn, oldest row first."""
-    rows_held = (streams.written - streams.oldest).tolist()
+class Contents(NamedTuple):
+    """All that a buffer saves."""
+
+    streams: Streams
+    queue_start: np.ndarray  # each stream's first row that the online queue has yet to serve
+    stamp: str | None  # shared with an agent that was saved at the same step
+
+
+def write_replay(path: File, contents: Contents, description: dict[str, Any]) -> None:
+    """Write the rows held: each stream in turn, oldest row first."""
+    streams = contents.streams
     metadata = {
-        "format_version": FORMAT_VERSION,
         "spaces": description,
-        "rows": rows_held,
-        "queue_start": np.maximum(queue_start - streams.oldest, 0).tolist(),
+        "rows": (streams.written - streams.oldest).tolist(),
+        "queue_start": np.maximum(contents.queue_start - streams.oldest, 0).tolist(),
+        "stamp": contents.stamp,
     }
-    with _opened(path, "w") as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("metadata.json", json.dumps(metadata))
-        for name, (shape, dtype) in streams.layout.items():
-            header = {"descr": dtype.str, "fortran_order": False, "shape": (sum(rows_held), *shape)}
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array_header_1_0(member, header)
-                for stream, rows in _chunks(streams):
-                    member.write(streams.read(name, stream, rows).tobytes())
+    write_columns(path, metadata, streams, streams.layout, lambda: streams.chunks(streams.oldest, streams.written))
 
 
-def read_replay(path: Path, like: Streams, description: dict[str, Any]) -> tuple[Streams, np.ndarray]:
-    """Undo :func:`write_replay`, into new streams as large as ``like`` or, if need be, larger."""
-    with _opened(path, "r") as file:
+def read_replay(path: File, like: Streams, description: dict[str, Any]) -> Contents:
+    """Undo :func:`write_replay`, into as many streams as ``like`` has, and as large or, if need be, larger."""
+    with opened_replay(path) as (archive, metadata):
+        if metadata["spaces"] != description:
+            raise DreamerError(
+                f"{path} was collected with the spaces {str(metadata['spaces'])[:1000]}, but this agent has "
+                f"{str(description)[:1000]}. Load it into an agent of the same env."
+            )
+        saved, queue_start = _counts(metadata, "rows"), _counts(metadata, "queue_start")
+        if saved.shape != queue_start.shape or (queue_start > saved).any():
+            raise ValueError("its queue does not fit its rows")
+        if sum(saved.tolist()) > archive.getinfo("is_first.npy").file_size:
+            raise ValueError("it claims more rows than it holds")
+        held = saved if len(saved) == len(like.written) else _deal(int(saved.sum()), len(like.written))
+        streams = Streams(len(held), max(like.capacity, int(held.max())), like.layout, like.placement)
         try:
-            with zipfile.ZipFile(file) as archive:
-                metadata = json.loads(archive.read("metadata.json"))
-                _check_fit(metadata, description, len(like.written), path)
-                streams = _read_streams(archive, metadata["rows"], like)
-        except DreamerError:
-            raise
-        except (zipfile.BadZipFile, KeyError, ValueError) as error:
-            raise DreamerError(f"{path} is not a whole replay file from Dreamer.save_replay_buffer: {error}") from error
-    return streams, np.array(metadata["queue_start"], np.int64)
+            streams.claim(int(held.max()))
+        except NoRoomError as error:
+            raise NoRoomError(f"{path} does not fit. {error}") from error
+        streams.written[:] = held
+        read_columns(archive, metadata, streams, streams.layout, lambda: streams.chunks(streams.oldest, held))
+    if held is saved:
+        return Contents(streams, queue_start, metadata.get("stamp"))
+    _mark_joins(streams, saved)
+    return Contents(streams, held.copy(), None)
 
 
-def _read_streams(archive: zipfile.ZipFile, rows_held: list[int], like: Streams) -> Streams:
-    streams = Streams(len(rows_held), max(like.capacity, *rows_held), like.layout)
-    streams.reserve(max(rows_held))
-    streams.written[:] = rows_held
-    for name, (shape, dtype) in streams.layout.items():
-        if name == LATENT and f"{name}.npy" not in archive.namelist():
+def write_columns(path: File, metadata: dict[str, Any], streams: Streams, names: Iterable[str], rows: Rows) -> None:
+    """Write some rows of some columns, one array for each column."""
+    names, count = list(names), sum(len(numbers) for _, numbers in rows())
+    with replacing(path, "pkl") as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("metadata.json", json.dumps({"format_version": FORMAT_VERSION, "columns": names, **metadata}))
+        for name in names:
+            shape, dtype = streams.layout[name]
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                header = {"descr": dtype.str, "fortran_order": False, "shape": (count, *shape)}
+                np.lib.format.write_array_header_1_0(member, header)
+                for stream, numbers in rows():
+                    if np.isscalar(stream):
+                        streams.prefetch(name, np.array([stream]), numbers[:1], len(numbers))
+                    member.write(streams.read(name, stream, numbers).tobytes())
+
+
+def read_columns(
+    archive: zipfile.ZipFile, metadata: dict[str, Any], streams: Streams, names: Iterable[str], rows: Rows
+) -> None:
+    """Undo :func:`write_columns`. Rows that ``streams`` has evicted since are passed over."""
+    count, oldest = sum(len(numbers) for _, numbers in rows()), streams.oldest
+    for name in names:
+        if name == LATENT and name not in metadata["columns"]:
             continue
+        shape, _ = streams.layout[name]
         with archive.open(f"{name}.npy") as member:
             np.lib.format.read_magic(member)
-            stored_shape, _, stored_dtype = np.lib.format.read_array_header_1_0(member)
+            stored_shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(member)
             if name == LATENT and stored_shape[1:] != shape:
+                while member.read(2**24):  # reading to the end checks the sum, which tells this from damage
+                    pass
                 continue  # they come from other networks; training fills them in again
-            for stream, rows in _chunks(streams):
-                data = member.read(len(rows) * np.dtype((stored_dtype, shape)).itemsize)
-                streams.write(name, stream, rows, np.frombuffer(data, stored_dtype).reshape(-1, *shape).astype(dtype))
-    return streams
+            if stored_shape != (count, *shape) or fortran_order or dtype.kind not in "biuf":
+                raise ValueError(f"its {name} has shape {stored_shape} and type {dtype}, for {count} rows of {shape}")
+            for stream, numbers in rows():
+                data = member.read(len(numbers) * math.prod(shape) * dtype.itemsize)
+                values = np.frombuffer(data, dtype).reshape(len(numbers), *shape)
+                if dtype.kind == "f" and name != LATENT and not np.isfinite(values).all():
+                    raise ValueError(f"its {name} holds a NaN or an infinity")
+                held = numbers >= oldest[stream]
+                streams.write(name, np.broadcast_to(stream, held.shape)[held], numbers[held], values[held])
+            if member.read(1):
+                raise ValueError(f"its {name} is longer than its header says")
 
 
-def _chunks(streams: Streams) -> Iterator[tuple[int, np.ndarray]]:
-    """Walk all rows a few at a time, so that no second copy of a large buffer is made."""
-    for stream, (oldest, written) in enumerate(zip(streams.oldest.tolist(), streams.written.tolist(), strict=True)):
-        for start in range(oldest, written, _CHUNK_ROWS):
-            yield stream, np.arange(start, min(start + _CHUNK_ROWS, written))
-
-
-def _check_fit(metadata: dict[str, Any], expected: dict[str, Any], expected_envs: int, path: Path) -> None:
-    if metadata["format_version"] > FORMAT_VERSION:
-        raise DreamerError(f"{path} was written by a newer release of sb3_dreamer. Upgrade to open it.")
-    if metadata["spaces"] != expected:
-        raise DreamerError(
-            f"{path} was collected with the spaces {metadata['spaces']}, but this agent has {expected}. "
-            "Load it into an agent of the same env."
-        )
-    if (n_envs := len(metadata["rows"])) != expected_envs:
-        raise DreamerError(
-            f"{path} was collected from {n_envs} env(s), but this agent has {expected_envs}. "
-            f"Create or load the agent with {n_envs} env(s)."
-        )
+@contextmanager
+def opened_replay(path: File) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
+    """Open what :func:`write_columns` wrote, and give its metadata too."""
+    with opened_archive(path, "pkl", "replay file of Dreamer's") as archive:
+        metadata = read_json(archive, "metadata.json")
+        refuse_newer(path, metadata["format_version"], FORMAT_VERSION)
+        yield archive, metadata
 
 
 def describe_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> dict[str, Any]:
@@ -107,15 +135,31 @@ def describe_spaces(observation_space: spaces.Space, action_space: spaces.Space)
         return {"shape": list(space.shape), "classes": classes.tolist(), "starts": starts.tolist()}
 
     observation = [{"key": str(key), **describe(space)} for key, space in subspaces(observation_space).items()]
-    return {"observation": observation, "action": describe(action_space)}
+    action = describe(action_space)
+    if isinstance(action_space, spaces.Box):  # actions are stored relative to these
+        bounds = {"low": action_space.low, "high": action_space.high}
+        action |= {name: bound.astype(np.float32).ravel().tolist() for name, bound in bounds.items()}
+    return {"observation": observation, "action": action}
 
 
-@contextmanager
-def _opened(path: Path, mode: str) -> Iterator[Any]:
-    """Open a path as SB3 opens its replay files. A file that the caller opened stays open."""
-    file = open_path(path, mode, suffix="pkl")
-    try:
-        yield file
-    finally:
-        if file is not path:
-            file.close()
+def _counts(metadata: dict[str, Any], name: str) -> np.ndarray:
+    values = metadata[name]
+    if not (isinstance(values, list) and values and all(type(n) is int and 0 <= n < 2**48 for n in values)):
+        raise ValueError(f"its {name} are no counts that a buffer can have")
+    return np.array(values, np.int64)
+
+
+def _deal(rows: int, count: int) -> np.ndarray:
+    """Share rows out among another number of streams."""
+    share = max(math.ceil(rows / count), _FEWEST_ROWS_DEALT)
+    return (rows - share * np.arange(count)).clip(0, share)
+
+
+def _mark_joins(streams: Streams, saved: np.ndarray) -> None:
+    """End an episode wherever one env's rows now run into another's."""
+    ends, total = streams.written.cumsum(), saved.sum()
+    joins = np.unique(saved.cumsum())
+    joins = joins[(joins > 0) & (joins < total)]
+    for name, places in (("is_last", joins - 1), ("is_first", joins)):
+        stream = np.searchsorted(ends, places, side="right")
+        streams.write(name, stream, places - (ends - streams.written)[stream], True)

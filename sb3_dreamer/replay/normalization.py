@@ -64,6 +64,22 @@ class Normalization:
         finally:
             self._wrapper.clip_obs = limit
 
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Keep a step that is refused out of the running statistics, where one NaN would stay for good."""
+        if self._wrapper is None:
+            yield
+            return
+        moments = getattr(self._wrapper, "obs_rms", {})
+        holders = [*(moments.values() if isinstance(moments, dict) else [moments]), self._wrapper.ret_rms]
+        before = [vars(holder).copy() for holder in holders]
+        try:
+            yield
+        except BaseException:
+            for holder, values in zip(holders, before, strict=True):
+                vars(holder).update(values)
+            raise
+
     def _convert(self, entries: Entries, convert: Callable[[Any], Any]) -> Entries:
         if None in entries:
             return {None: convert(entries[None])}

@@ -1,28 +1,41 @@
 """Rows in one ring for each env."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
+
+from sb3_dreamer.replay.placement import Block, Placement
 
 Layout = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 
 LATENT = "latent"  # the one column that can be computed again
-_FIRST_ALLOCATION = 1024  # rows of each stream
+_EDITED = "edited"  # kept beside the layout's columns
+_CHUNK_BYTES = 2**24
+_ALIGNMENT = 64
 
 
 class Streams:
     """Named columns, addressed by stream and by *row number*.
 
     A row number counts every row that its stream ever received, so an evicted row is never mistaken for the one
-    that took its slot. Memory is allocated as rows arrive.
+    that took its slot. Memory or disk is used as rows arrive.
     """
 
-    def __init__(self, count: int, capacity: int, layout: Layout) -> None:
+    def __init__(self, count: int, capacity: int, layout: Layout, placement: Placement) -> None:
         self.capacity = capacity
         self.layout = layout
+        self.placement = placement
         self.written = np.zeros(count, np.int64)
-        self._allocated = 0
-        self._columns = {name: np.zeros((0, count, *shape), dtype) for name, (shape, dtype) in layout.items()}
+        self._stored = {**layout, _EDITED: ((), np.dtype(bool))}
+        self._sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in self._stored.items()}
+        self.row_bytes = sum(self._sizes.values())
+        self.chunk_rows = max(_CHUNK_BYTES // self.row_bytes, 1)  # walking rows by so many makes no large copy
+        self._slots = self._claimed = 0  # of each stream: mapped, and safe to write
+        self._block = Block(1)
+        self._offsets: dict[str, int] = {}
+        self._columns = {name: np.zeros((count, 0, *shape), dtype) for name, (shape, dtype) in self._stored.items()}
 
     @property
     def oldest(self) -> np.ndarray:
@@ -30,36 +43,86 @@ class Streams:
         return np.maximum(self.written - self.capacity, 0)
 
     @property
-    def nbytes(self) -> int:
-        """The memory allocated so far."""
-        return sum(column.nbytes for column in self._columns.values())
+    def on_disk(self) -> bool:
+        """Whether the rows are in a mapped file."""
+        return self._block.folder is not None
 
     def append(self, streams: np.ndarray, values: Mapping[str, np.ndarray | bool]) -> None:
         """Add one row to each of ``streams``. Columns that are left out become zero."""
         rows = self.written[streams]
-        self.reserve(int(rows.max()) + 1)
+        self.claim(int(rows.max()) + 1)
         slots = rows % self.capacity
         for name, column in self._columns.items():
-            column[slots, streams] = values.get(name, 0)
+            column[streams, slots] = values.get(name, 0)
         self.written[streams] += 1
 
     def read(self, name: str, streams: np.ndarray | int, rows: np.ndarray) -> np.ndarray:
         """Copy values out. ``streams`` and ``rows`` broadcast against each other."""
-        return self._columns[name][rows % self.capacity, streams]
+        return self._columns[name][streams, rows % self.capacity]
 
     def write(self, name: str, streams: np.ndarray | int, rows: np.ndarray, values: np.ndarray | bool) -> None:
         """Replace values in rows that are still held."""
-        self._columns[name][rows % self.capacity, streams] = values
+        slots = rows % self.capacity
+        self._columns[name][streams, slots] = values
+        self._columns[_EDITED][streams, slots] = True
+
+    def edited(self) -> tuple[np.ndarray, np.ndarray]:
+        """Give the stream and the number of each row that :meth:`write` changed since :meth:`forget_edits`."""
+        streams, slots = self._columns[_EDITED][:, : self._claimed].nonzero()
+        oldest = self.oldest[streams]
+        return streams, oldest + (slots - oldest) % self.capacity
+
+    def forget_edits(self) -> None:
+        """Count all rows as unedited."""
+        self._columns[_EDITED][:, : self._claimed] = False
+
+    def chunks(self, starts: np.ndarray, stops: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Walk a range of rows of each stream in turn, a few at a time."""
+        for stream, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
+            for first in range(start, stop, self.chunk_rows):
+                yield stream, np.arange(first, min(first + self.chunk_rows, stop))
+
+    def prefetch(self, name: str, streams: np.ndarray, starts: np.ndarray, length: int) -> None:
+        """Have a disk read several stretches of a column at once, where :meth:`read` would wait for each page."""
+        if self.on_disk:
+            for stream, slot in zip(streams.tolist(), (starts % self.capacity).tolist(), strict=True):
+                self._block.prefetch(*self._byte_range(name, stream, slot, min(slot + length, self._slots)))
 
     def reserve(self, rows: int) -> None:
-        """Make room for ``rows`` rows in each stream, up to the capacity."""
-        if self._allocated >= min(rows, self.capacity):
+        """Find room for ``rows`` rows in each stream, up to the capacity, or raise. Rows move to disk if need be."""
+        needed, count = min(rows, self.capacity), len(self.written)
+        if needed <= self._slots:
             return
-        # Sizes halve down from the capacity, so a copy never needs more memory than the full buffer does.
-        size = self.capacity
-        while size // 2 >= max(rows, _FIRST_ALLOCATION):
-            size //= 2
+        room, folder = self.placement.find_room(self.row_bytes, needed * count, self._block.folder)
+        # Map all that there is room for, so that the rows move once at most.
+        moved = Streams(count, self.capacity, self.layout, self.placement)
+        moved._map(min(room // count, self.capacity), folder)
+        moved.claim(min(int(self.written.max()), self._claimed))
         for name, column in self._columns.items():
-            self._columns[name] = np.zeros((size, *column.shape[1:]), column.dtype)
-            self._columns[name][: self._allocated] = column
-        self._allocated = size
+            for stream, held in enumerate(np.minimum(self.written, self._claimed)):
+                moved._columns[name][stream, :held] = column[stream, :held]
+        vars(self).update(vars(moved), written=self.written)
+
+    def claim(self, rows: int) -> None:
+        """Make it safe to write the first ``rows`` rows of each stream."""
+        if min(rows, self.capacity) <= self._claimed:
+            return
+        self.reserve(rows)
+        claimed = min(rows + self.chunk_rows // len(self.written), self._slots)
+        for name in self._columns:
+            for stream in range(len(self.written)):
+                self._block.claim(*self._byte_range(name, stream, self._claimed, claimed))
+        self._claimed = claimed
+
+    def _map(self, slots: int, folder: Path | None) -> None:
+        count, end = len(self.written), 0
+        for name, size in self._sizes.items():
+            self._offsets[name], end = end, end + _ALIGNMENT * (count * slots * size // _ALIGNMENT + 1)
+        self._slots, self._block = slots, Block(end, folder)
+        for name, (shape, dtype) in self._stored.items():
+            # A stream's rows are neighbours, so that a window is one read from a disk.
+            self._columns[name] = np.ndarray((count, slots, *shape), dtype, self._block.bytes, self._offsets[name])
+
+    def _byte_range(self, name: str, stream: int, first_slot: int, end_slot: int) -> tuple[int, int]:
+        size = self._sizes[name]
+        return self._offsets[name] + (stream * self._slots + first_slot) * size, (end_slot - first_slot) * size

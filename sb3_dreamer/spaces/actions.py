@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.categorical import one_hot
-from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, classes_and_starts
+from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, MOST_NUMBERS, classes_and_starts, encoded_width
 from sb3_dreamer.spaces.transfer import to_device
 
 
@@ -43,6 +43,10 @@ class BoxActions:
         if not np.issubdtype(self.space.dtype, np.floating):
             action = action.round()
         return action.clip(self.space.low, self.space.high).astype(self.space.dtype)
+
+    def from_env(self, action: np.ndarray) -> np.ndarray:
+        """Undo :meth:`to_env`. An action past the bounds stays past them."""
+        return ((action - self._middle) / np.where(self._radius, self._radius, 1)).astype(np.float32)
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw uniformly, in the stored form."""
@@ -83,6 +87,10 @@ class DiscreteActions:
         """Convert the stored form."""
         return stored.copy()
 
+    def from_env(self, action: np.ndarray) -> np.ndarray:
+        """Undo :meth:`to_env`."""
+        return action.astype(self.stored_dtype)
+
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw uniformly, in the stored form."""
         return self._from_indices(rng.integers(self.classes, size=(count, len(self.classes))))
@@ -100,6 +108,11 @@ ActionCodec = BoxActions | DiscreteActions
 
 def action_codec(space: spaces.Space) -> ActionCodec:
     """Choose the codec for a space, or refuse the space."""
+    if isinstance(space, (spaces.Box, *DISCRETE_SPACES)) and not 0 < encoded_width(space) <= MOST_NUMBERS:
+        raise DreamerError(
+            f"An action takes {encoded_width(space):,} numbers, counting each class as one. Dreamer takes from 1 to "
+            f"{MOST_NUMBERS:,}. Split a large Discrete space into a MultiDiscrete one."
+        )
     if isinstance(space, DISCRETE_SPACES):
         return DiscreteActions(space)
     if not isinstance(space, spaces.Box):

@@ -12,12 +12,14 @@ from gymnasium import spaces
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.categorical import one_hot
 from sb3_dreamer.maths.records import Observation
-from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, classes_and_starts
+from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, MOST_NUMBERS, classes_and_starts, encoded_width
 from sb3_dreamer.spaces.transfer import to_device
 
 Entries = dict[Hashable, np.ndarray]
 
 VECTOR = "vector"
+_LONGEST_IMAGE_SIDE = 4096
+_MOST_IMAGE_BYTES = 2**25
 
 
 def subspaces(space: spaces.Space) -> dict[Hashable, Any]:
@@ -63,12 +65,24 @@ def check_observation_space(space: spaces.Space) -> None:
                 "or one flat Dict of these. Wrap the env in gymnasium.wrappers.FlattenObservation, "
                 "or drop the entry with gymnasium.wrappers.FilterObservation."
             )
+        if is_image(entry) and (
+            max(entry.shape or ()) > _LONGEST_IMAGE_SIDE or encoded_width(entry) > _MOST_IMAGE_BYTES
+        ):
+            raise DreamerError(
+                f"{place} is an image of shape {entry.shape}. The limits are {_LONGEST_IMAGE_SIDE} on any axis and "
+                f"{_MOST_IMAGE_BYTES:,} bytes in all, and 64 x 64 is usual. Shrink it with make_env's image_size."
+            )
         if len(entry.shape or ()) == 3 and sorted(entry.shape or ())[1] >= 16 and not is_image(entry):
             warnings.warn(
                 f"{place} looks like an image but will be read as one long vector, because an image must be uint8 "
                 "with bounds 0 and 255. If VecNormalize made it float, pass norm_obs=False or norm_obs_keys.",
                 stacklevel=1,
             )
+    if (width := sum(encoded_width(entry) for entry in entries.values() if not is_image(entry))) > MOST_NUMBERS:
+        raise DreamerError(
+            f"Images aside, an observation takes {width:,} numbers, counting each class as one. The limit is "
+            f"{MOST_NUMBERS:,}. Drop entries, or give pictures as uint8 from 0 to 255."
+        )
 
 
 class ObservationCodec:

@@ -11,6 +11,7 @@ from sb3_dreamer.models.layers import frozen
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 from sb3_dreamer.training.fast_path import FastPath
+from sb3_dreamer.training.interruptions import pending_signal
 from sb3_dreamer.training.optimizers import Optimizers
 from sb3_dreamer.training.stopwatch import Stopwatch
 
@@ -102,10 +103,10 @@ class Learner:
         batch_size: int,
         env: VecEnv | None,
         generator: torch.Generator,
-    ) -> dict[str, float]:
-        """Run one or more updates from replay, and give the last one's metrics."""
-        unwritten = None
-        for _ in range(updates):
+    ) -> tuple[int, dict[str, float]]:
+        """Run one or more updates from replay. Give their number, which a signal cuts short, and the last's metrics."""
+        unwritten, done = None, 0
+        while done < updates and not (done and pending_signal()):
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
                 windows = replay.choose(batch_size)
@@ -115,7 +116,7 @@ class Learner:
                 self._write_back(replay, *unwritten)
             with self.stopwatch.phase("update"):
                 latents, metrics = self._fast_update(batch, noise)
-            unwritten = windows, latents
+            unwritten, done = (windows, latents), done + 1
         self._write_back(replay, windows, latents)
         *values, skipped_in_a_row = torch.stack([*metrics.values(), self.optimizers.skipped_in_a_row]).tolist()
         if skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
@@ -123,7 +124,7 @@ class Learner:
                 f"Training has diverged: the last {skipped_in_a_row:.0f} updates had gradients that were not finite, "
                 "and were skipped. Lower learning_rate, use precision='float32', or scale the env's numbers down."
             )
-        return dict(zip(metrics, values, strict=True))
+        return done, dict(zip(metrics, values, strict=True))
 
     def _write_back(self, replay: SequenceReplayBuffer, windows: Windows, latents: Tensor) -> None:
         if latents.is_cuda:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_dreamer.config.settings import RunSettings
@@ -40,15 +41,31 @@ class Ledger:
     training_steps: int = 0  # those collected once training could begin
     replayed_rows: int = 0
     owed_rows: float = 0.0
+    # The rollout under way. A run that stops inside one finishes it later, and so trains when an unbroken run would.
+    rollout_steps: int = 0  # of all envs at once, as train_freq counts them
+    rollout_episodes: int = 0
+    rollout_training_steps: int = 0
 
-    def record_steps(self, steps: int, learning_starts: int, can_sample: bool, train_ratio: float | None) -> None:
-        """Count new steps. Those spent waiting earn no updates, so no burst follows."""
-        self.collected_steps += steps
-        earning = min(steps, max(self.collected_steps - learning_starts, 0)) if can_sample else 0
+    def record_step(self, dones: np.ndarray, settings: RunSettings, can_sample: bool) -> None:
+        """Count one step of each env. Those spent waiting earn no updates, so no burst follows."""
+        self.collected_steps += len(dones)
+        earning = min(len(dones), max(self.collected_steps - settings.learning_starts, 0)) if can_sample else 0
         self.training_steps += earning
-        self.owed_rows += earning * (train_ratio or 0)
+        self.owed_rows += earning * (settings.train_ratio or 0)
+        self.rollout_steps += 1
+        self.rollout_episodes += int(dones.sum())
+        self.rollout_training_steps += earning
 
-    def take_updates(self, rows_per_update: int) -> int:
+    def end_rollout(self, settings: RunSettings, can_sample: bool) -> int:
         """Give the number of whole updates owed, and carry the rest over."""
-        updates, self.owed_rows = divmod(self.owed_rows, rows_per_update)
-        return int(updates)
+        earning = self.rollout_training_steps
+        self.forget_rollout()
+        if settings.gradient_steps is None:
+            updates, self.owed_rows = divmod(self.owed_rows, settings.batch_size * settings.batch_length)
+        else:
+            updates = earning if settings.gradient_steps < 0 or not earning else settings.gradient_steps
+        return int(updates) if can_sample else 0  # or else they were earned by replay that has been left behind
+
+    def forget_rollout(self) -> None:
+        """Begin a new rollout."""
+        self.rollout_steps = self.rollout_episodes = self.rollout_training_steps = 0

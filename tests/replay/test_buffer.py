@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from gymnasium import spaces
@@ -19,7 +20,7 @@ class Filler:
         self.buffer = SequenceReplayBuffer(
             buffer_size, self.env.observation_space, self.env.action_space, "cpu", len(lengths), **options
         )
-        self.buffer.seed(np.random.SeedSequence(seed))
+        self.buffer.rng = np.random.default_rng(seed)
         self.env.action_space.seed(seed)
         self.discrete, self.observation = discrete, self.env.reset()
 
@@ -122,28 +123,24 @@ def test_a_cut_episode_ends_without_terminating():
     assert not batch.is_terminal.any()
 
 
-def test_rows_survive_as_the_storage_grows_and_wraps():
-    filler = Filler([[7], [300]], 9000, batch_length=20, latent_size=4)
-    sizes = set()
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_rows_survive_as_the_storage_fills_and_wraps(storage):
+    filler = Filler([[7], [300]], 900, batch_length=20, latent_size=4, storage=storage)
+    filler.buffer.streams.chunk_rows = 100
     for _ in range(8):
-        filler.check(filler.step(700).sample(50))
-        sizes.add(filler.buffer.streams.nbytes)
-    assert len(sizes) == 3
+        filler.check(filler.step(100).sample(50))
     assert filler.buffer.full
-    assert filler.buffer.size() == 9000
+    assert filler.buffer.size() == 900
 
 
 def test_images_are_stored_once_as_bytes_and_memory_grows_with_use():
-    space = spaces.Box(0, 255, (3, 64, 64), np.uint8)
+    space, before = spaces.Box(0, 255, (3, 64, 64), np.uint8), psutil.Process().memory_info().rss
     buffer = SequenceReplayBuffer(10**9, space, spaces.Discrete(2), "cpu", batch_length=2)
-    assert buffer.streams.nbytes == 0
     assert len(pickle.dumps(buffer)) < 200_000
     image = space.sample()[None]
     buffer.add(image, image, np.zeros(1), np.zeros(1), np.zeros(1), [{}])
-    assert buffer.streams.nbytes < 2048 * 1.01 * image.nbytes
-    assert (
-        sum(np.dtype((dtype, shape)).itemsize for shape, dtype in buffer.streams.layout.values()) < 1.01 * image.nbytes
-    )
+    assert psutil.Process().memory_info().rss - before < 50e6
+    assert buffer.streams.row_bytes < 1.01 * image.nbytes
     assert torch.equal(buffer.sample(1).observation["image0"][0], torch.from_numpy(image).permute(0, 2, 3, 1))
 
 

@@ -1,9 +1,11 @@
 import io
 import json
+import pickle
 import zipfile
 
 import numpy as np
 import pytest
+from gymnasium import wrappers
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_dreamer import DreamerError
@@ -40,9 +42,9 @@ def test_the_file_holds_only_filled_rows_and_opens_with_numpy_alone(saved):
         assert json.loads(archive["metadata.json"])["rows"] == [30, 27]
 
 
-def test_loading_ends_the_episode_that_was_under_way(saved):
+def test_loading_can_end_the_episode_that_was_under_way(saved):
     model, path = saved
-    model.load_replay_buffer(path)
+    model.load_replay_buffer(path, truncate_last_traj=True)
     model.learn(2, reset_num_timesteps=False)
     stream = rows(model, 1)
     assert stream["is_last"][-3:].tolist() == [1, 0, 0]
@@ -69,23 +71,93 @@ def test_other_networks_can_train_on_the_same_rows(saved, preset):
     assert other.optimizers.applied == 1
 
 
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [(Echo, "from 2 env"), (lambda: DummyVecEnv([lambda: Echo(discrete=True)] * 2), "with the spaces")],
-)
-def test_replay_that_does_not_fit_is_refused(saved, env, message):
-    with pytest.raises(DreamerError, match=message):
-        tiny(env=env()).load_replay_buffer(saved[1])
+@pytest.mark.parametrize("n_envs", [1, 2, 4])
+def test_rows_are_dealt_out_to_another_number_of_envs_with_no_false_step(n_envs, tmp_path):
+    def envs(count):
+        return DummyVecEnv([lambda index=index: Echo(index, [7, 400]) for index in range(count)])
+
+    model = tiny(env=envs(3), train_ratio=0, buffer_size=1500, learning_starts=10**6).learn(1560)
+    model.save_replay_buffer(tmp_path / "replay")
+    other = tiny(env=envs(n_envs))
+    other.load_replay_buffer(tmp_path / "replay", truncate_last_traj=False)
+    joined = [np.concatenate([rows(a, s)["observation0"] for s in range(a.n_envs)]) for a in (model, other)]
+    np.testing.assert_equal(*joined)
+    other.learn(2 * n_envs, reset_num_timesteps=False)
+    for stream in (rows(other, index) for index in range(n_envs)):
+        goes_on = (np.diff(stream["observation0"][:, :3], axis=0) == [0, 0, 1]).all(-1)
+        assert goes_on[~stream["is_first"][1:]].all()
+        np.testing.assert_equal(stream["is_last"][:-1], stream["is_first"][1:])
 
 
-@pytest.mark.parametrize("kept", [0, 0.5, 0.99])
-def test_a_damaged_file_is_named_and_replay_is_left_as_it_was(saved, kept):
+@pytest.mark.parametrize("env", [Echo(discrete=True), wrappers.RescaleAction(Echo(), np.float32(-1), np.float32(1))])
+def test_replay_from_other_spaces_is_refused(saved, env):
+    with pytest.raises(DreamerError, match=r"replay\.pkl was collected with the spaces"):
+        tiny(env=env).load_replay_buffer(saved[1])
+
+
+def test_damage_anywhere_is_refused_by_name_or_does_no_harm(saved):
     model, path = saved
-    data, before = path.read_bytes(), rows(model)
-    path.write_bytes(data[: int(kept * len(data))])
-    with pytest.raises(DreamerError, match=r"replay\.pkl is not a whole replay file"):
+    whole, before, rng, refused = path.read_bytes(), [rows(model, 0), rows(model, 1)], np.random.default_rng(0), 0
+    for _ in range(600):
+        data = bytearray(whole)
+        # Half of the damage goes to the archive's index, which no checksum covers.
+        start, size = rng.integers(rng.choice([0, len(data) - 600]), len(data)), rng.integers(1, 9)
+        match rng.integers(4):
+            case 0:
+                data[start] ^= 1 << rng.integers(8)
+            case 1:
+                data[start : start + size] = rng.bytes(size)
+            case 2:
+                del data[start : start + size]
+            case 3:
+                del data[start:]
+        path.write_bytes(data)
+        try:
+            model.load_replay_buffer(path, truncate_last_traj=False)
+        except DreamerError as error:
+            refused += str(error).startswith(f"{path} is not a whole replay file")
+            assert str(path) in str(error)  # noqa: PT017
+        np.testing.assert_equal([rows(model, 0), rows(model, 1)], before)
+    assert refused > 450
+
+
+def with_member(path, name, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {member: archive.read(member) for member in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for member, content in (members | {name: change(members[name])}).items():
+            archive.writestr(member, content)
+
+
+def with_metadata(**changes):
+    return lambda path: with_member(path, "metadata.json", lambda text: json.dumps(json.loads(text) | changes))
+
+
+def with_rewards(values):
+    np.save(file := io.BytesIO(), values)
+    return lambda path: with_member(path, "reward.npy", lambda _: file.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path: path.write_bytes(b""), "it is empty"),
+        (lambda path: path.write_bytes(pickle.dumps([1])), "no zip archive"),
+        (lambda path: tiny().save(path), "no item named 'metadata.json'"),
+        (with_metadata(rows=[10**13, 27]), "claims more rows than it holds"),
+        (with_metadata(rows=[-30, 87]), "no counts"),
+        (with_metadata(rows=[30, 26], queue_start=[0, 0]), r"has shape \(57, 4\)"),
+        (with_metadata(queue_start=[99, 0]), "queue does not fit"),
+        (with_rewards(np.full(57, np.nan, np.float32)), "holds a NaN"),
+        (with_rewards(np.full(57, None)), "type object"),
+    ],
+)
+def test_a_foreign_or_false_file_is_named_with_its_cause(saved, spoil, cause):
+    model, path = saved
+    spoil(path)
+    with pytest.raises(DreamerError, match=rf"replay\.pkl is not a whole replay file.*{cause}"):
         model.load_replay_buffer(path)
-    np.testing.assert_equal(rows(model), before)
+    assert model.learn(8, reset_num_timesteps=False).replay_buffer.size() == 60
 
 
 def test_a_file_from_a_newer_release_is_refused(tmp_path):

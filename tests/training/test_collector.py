@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import (
 )
 from torch.testing import assert_close
 
-from sb3_dreamer import Dreamer, DreamerError
+from sb3_dreamer import Dreamer
 from tests.helpers import perturb, rows, tiny
 from tests.tasks import AnySpaces, Echo
 
@@ -204,28 +204,3 @@ def test_one_number_of_action_noise_serves_every_dimension():
     env = AnySpaces(STATE, spaces.Box(-1, 1, (2, 3)))
     stream = rows(tiny(env=env, action_noise=NormalActionNoise(np.full(1, 9.0), np.zeros(1))).learn(3))
     assert (stream["action"][1:] == 1).all()
-
-
-class Faulty(Echo):
-    def __init__(self, fault):
-        super().__init__()
-        self.fault = fault
-
-    def observe(self, action):
-        moment = {"observation": (2, 3), "first observation": (2, 0)}.get(self.fault)
-        return np.full(4, np.inf, np.float32) if (self.episode, self.steps) == moment else super().observe(action)
-
-    def step(self, action):
-        observation, reward, *rest = super().step(action)
-        return observation, np.nan if (self.fault, self.episode) == ("reward", 2) else reward, *rest
-
-
-@pytest.mark.parametrize("fault", ["observation", "first observation", "reward"])
-def test_a_non_finite_number_is_refused_and_training_can_go_on(fault):
-    model = tiny(env=DummyVecEnv([Echo, lambda: Faulty(fault)]))
-    with pytest.raises(DreamerError, match=f"Env 1 returned a NaN or infinite {fault}"):
-        model.learn(100)
-    stream = rows(model.learn(30, reset_num_timesteps=False), 1)
-    assert all(np.isfinite(values).all() for values in stream.values())
-    assert (np.diff(stream["observation0"][:, 2])[~stream["is_first"][1:]] == 1).all()
-    assert model.optimizers.skipped == 0

@@ -1,0 +1,28 @@
+"""Checks on a saved agent, made before SB3 unpickles or allocates anything. docs/checkpoints.md has the format."""
+
+from sb3_dreamer.archives import opened_archive, read_json, refuse_newer
+from sb3_dreamer.atomic import File
+from sb3_dreamer.config.resolve import resolve_architecture
+from sb3_dreamer.errors import DreamerError
+
+FORMAT_VERSION = 1
+
+
+def check_agent_file(path: File) -> None:
+    """Refuse a file that is damaged, foreign or from a newer release."""
+    with opened_archive(path, "zip", "saved Dreamer agent") as archive:
+        if "data" not in archive.namelist():
+            raise ValueError("it holds no SB3 model")
+        data = read_json(archive, "data")
+        if "_format_version" not in data:
+            raise DreamerError(f"{path} is an SB3 model, but no Dreamer. Load it with the class that saved it.")
+        refuse_newer(path, data["_format_version"], FORMAT_VERSION)
+        if (damaged := archive.testzip()) is not None:
+            raise ValueError(f"its member {damaged} is damaged")
+        weight_bytes = archive.getinfo("policy.pth").file_size
+        try:
+            architecture = resolve_architecture(data["policy_kwargs"])
+        except DreamerError as error:
+            raise ValueError(error) from error
+        if 4 * architecture.fewest_weights() > weight_bytes:
+            raise ValueError("it describes larger networks than it holds")
