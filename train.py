@@ -2,7 +2,7 @@
 
 import sys
 
-from sb3_dreamer.zoo.cli import train
+from sb3_dreamer.zoo.cli import main
 
 if __name__ == "__main__":
-    train(sys.argv[1:])
+    main(["train", *sys.argv[1:]])

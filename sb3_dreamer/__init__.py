@@ -1,6 +1,6 @@
 """Dreamer, the agent that learns in its world model's imagination, as a Stable-Baselines3 algorithm."""
 
-from sb3_dreamer.callbacks import ProfilerCallback
+from sb3_dreamer.callbacks import ProfilerCallback, VideoCallback
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.errors import DreamerError
@@ -8,4 +8,12 @@ from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 
 __version__ = "0.1.0"
-__all__ = ["Dreamer", "DreamerError", "DreamerPolicy", "ProfilerCallback", "SequenceReplayBuffer", "make_env"]
+__all__ = [
+    "Dreamer",
+    "DreamerError",
+    "DreamerPolicy",
+    "ProfilerCallback",
+    "SequenceReplayBuffer",
+    "VideoCallback",
+    "make_env",
+]

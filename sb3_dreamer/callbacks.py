@@ -1,12 +1,78 @@
 """Callbacks."""
 
+import io
+import itertools
 import pathlib
 import warnings
 
+import gymnasium as gym
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import TensorBoardOutputFormat
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
+from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[attr-defined]
 
 from sb3_dreamer.config.validation import Number
+from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.video import play, steps_per_second, write_gif
+
+_VIDEO_SIDE = 320
+
+
+class VideoCallback(BaseCallback):
+    """Plays an episode into TensorBoard, as ``eval/video`` under IMAGES, now and then and at the end of training.
+
+    It works with any SB3 algorithm. If the env cannot render, it warns once and training goes on.
+
+    :param eval_env: An env of its own, with ``render_mode="rgb_array"``, wrapped like the training env
+    :param video_freq: Calls between videos, each of which is one step of all the training envs
+    :param max_steps: Steps after which a longer episode is cut off
+    :param deterministic: As in ``predict``
+    """
+
+    def __init__(
+        self, eval_env: gym.Env | VecEnv, video_freq: int = 100_000, max_steps: int = 1000, deterministic: bool = True
+    ) -> None:
+        super().__init__()
+        self.eval_env = eval_env if isinstance(eval_env, VecEnv) else DummyVecEnv([lambda: eval_env])
+        self._video_freq = Number(1, whole=True).check("video_freq", video_freq)
+        self._max_steps = Number(1, whole=True).check("max_steps", max_steps)
+        self._deterministic = deterministic
+
+    def _on_training_start(self) -> None:
+        self._recorded_at: int | None = None
+        self._outputs = [each for each in self.logger.output_formats if isinstance(each, TensorBoardOutputFormat)]
+        if not self._outputs:
+            warnings.warn("VideoCallback writes to TensorBoard, which is off. Set tensorboard_log.", stacklevel=1)
+
+    def _on_step(self) -> bool:
+        if self.n_calls % self._video_freq == 0:
+            self._record()
+        return True
+
+    def _on_training_end(self) -> None:
+        if self.num_timesteps >= self.model._total_timesteps:  # whoever stops a run early is waiting for it
+            self._record()
+
+    def _record(self) -> None:
+        if not self._outputs or self._recorded_at == self.num_timesteps:
+            return
+        self._recorded_at = self.num_timesteps
+        if self.model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(self.training_env, self.eval_env)
+        frames = itertools.islice(play(self.model, self.eval_env, self._deterministic), self._max_steps)
+        try:
+            width, height = write_gif(gif := io.BytesIO(), frames, steps_per_second(self.eval_env), _VIDEO_SIDE)
+        except DreamerError as error:
+            warnings.warn(f"There will be no videos. {error}", stacklevel=1)
+            self._outputs = []
+            return
+        # SB3's Video needs a moviepy older than the one that RL Zoo installs, and writes nothing without it.
+        image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=gif.getvalue())
+        for output in self._outputs:
+            summary = Summary(value=[Summary.Value(tag="eval/video", image=image)])
+            output.writer._get_file_writer().add_summary(summary, self.num_timesteps)
+            output.writer.flush()
 
 
 class ProfilerCallback(BaseCallback):

@@ -1,14 +1,21 @@
 import re
+import sys
 from pathlib import Path
 
+import optuna
 import pytest
 
 from sb3_dreamer import Dreamer
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.presets import PRESETS, SIZES
+from tests.zoo.commands import TINY, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -18,10 +25,31 @@ def test_snippets_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Dreamer, "learn", lambda model, total=None, *args, **kwargs: learn(model, 1100, *args, **kwargs)
     )
-    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    optimize = optuna.Study.optimize
+    monkeypatch.setattr(
+        optuna.Study, "optimize", lambda study, goal, n_trials, **rest: optimize(study, goal, 1, **rest)
+    )
+    monkeypatch.setattr(sys, "argv", ["script.py", "--algo", "dreamer"])
+    for snippet in blocks(page, "python"):
         exec(snippet, {})
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("name", ["zoo.md", "tuning.md"])
+def test_commands_run_in_order_at_a_tiny_size(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    page = ROOT / "docs" / name
+    Path("mine.yml").write_text("".join(blocks(page, "yaml")))
+    commands = "".join(blocks(page, "sh")).splitlines()
+    assert commands
+    for command in commands:
+        program, subcommand, flags = command.split(" ", 2)
+        brief = "-n 24 --eval-freq 24 --eval-episodes 1 --video-freq -1 --n-trials 1 --n-evaluations 1"
+        smaller = {"train": f"{brief} {'' if '--algo' in flags else TINY}", "enjoy": "-n 3", "record": "-n 3"}
+        assert program == "sb3-dreamer"
+        assert run(f"{subcommand} {flags} {smaller.get(subcommand, '')}")
 
 
 def test_every_preset_size_and_network_setting_is_described():

@@ -10,7 +10,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 
-def _action_repeat(env: VecEnv | None) -> int:
+def frames_per_step(env: VecEnv | None) -> int:
     """Ask Gymnasium's ``RepeatAction`` wrapper, if there is one and the VecEnv can reach it."""
     try:
         repeat = env.get_attr("num_repeats", 0)[0] if env is not None and env.has_attr("num_repeats") else 1
@@ -50,7 +50,7 @@ class Stopwatch:
         """Log the rates and each phase's share of the interval that ends at ``counts``, and begin the next."""
         elapsed = time.perf_counter() - self._started
         steps, updates, rows = (now - before for now, before in zip(counts, self._counts, strict=True))
-        logger.record("speed/frames_per_s", steps * _action_repeat(env) / elapsed)
+        logger.record("speed/frames_per_s", steps * frames_per_step(env) / elapsed)
         logger.record("speed/updates_per_s", updates / elapsed)
         logger.record("speed/replayed_steps_per_s", rows / elapsed)
         for name, seconds in {**self._seconds, "other": elapsed - sum(self._seconds.values())}.items():

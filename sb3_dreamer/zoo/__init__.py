@@ -1,12 +1,7 @@
 """Dreamer in RL Zoo. Importing RL Zoo patches Gymnasium, so the package's root never imports this."""
 
-import rl_zoo3
+from sb3_dreamer.zoo.redq import REDQ
+from sb3_dreamer.zoo.registration import register
+from sb3_dreamer.zoo.search_space import sample_dreamer_params
 
-from sb3_dreamer.dreamer import Dreamer
-
-__all__ = ["register"]
-
-
-def register() -> None:
-    """Make ``--algo dreamer`` known to RL Zoo. Call this before the zoo parses its arguments."""
-    rl_zoo3.ALGOS["dreamer"] = Dreamer
+__all__ = ["REDQ", "register", "sample_dreamer_params"]

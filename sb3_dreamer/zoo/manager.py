@@ -1,75 +1,134 @@
-"""RL Zoo's experiment manager, with Dreamer's YAML and envs from ``make_env``."""
+"""RL Zoo's experiment manager, running an ``Experiment``."""
 
-import importlib
-import shlex
-import shutil
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import argparse
+import copy
+import inspect
+import io
+from contextlib import AbstractContextManager, closing, redirect_stdout
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-import gymnasium as gym
 import rl_zoo3.exp_manager
+from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.envs.make import make_env
-from sb3_dreamer.envs.wrappers import CopyFinalObservation
-from sb3_dreamer.errors import DreamerError
-
-
-def default_config() -> Path:
-    """Find ``dreamer.yml``: inside the package when installed from a wheel, beside it in a checkout."""
-    package = Path(__file__).resolve().parent.parent
-    installed = package / "hyperparams" / "dreamer.yml"
-    return installed if installed.exists() else package.parent / "hyperparams" / "dreamer.yml"
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Swap a name in one of the zoo's modules for a while, where the zoo offers no hook."""
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+from sb3_dreamer.callbacks import VideoCallback
+from sb3_dreamer.training.stopwatch import frames_per_step
+from sb3_dreamer.zoo.entry import with_schedules
+from sb3_dreamer.zoo.env_building import blaming_env_kwargs, vec_env_maker
+from sb3_dreamer.zoo.experiment import Experiment
+from sb3_dreamer.zoo.patching import replaced
+from sb3_dreamer.zoo.reporting import blaming, shell_command
+from sb3_dreamer.zoo.run_folder import RunFolder
+from sb3_dreamer.zoo.run_logs import EvaluationClock, log_hyperparameters
 
 
 class DreamerManager(ExperimentManager):
-    """Everything that is not overridden here is the zoo's own behaviour."""
+    """Everything that is not overridden here is the zoo's own behaviour. Further arguments are the zoo's."""
 
-    def __init__(self, *args: Any, config: str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, config=config, **kwargs)  # type: ignore[misc]
-        if self.algo == "dreamer":
-            self.config = config or str(default_config())
-            if self.optimize_hyperparameters:
-                raise DreamerError("Dreamer has no search space for -optimize. Set values with -params instead.")
+    run: RunFolder
+
+    def __init__(self, experiment: Experiment, args: argparse.Namespace, *more: Any, **options: Any) -> None:
+        super().__init__(args, *more, **options)
+        self.experiment = experiment
+        self.n_timesteps = 0  # the entry already has the value of -n
+        self._folder_suffix = options.get("uuid_str", "")
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Give the entry twice: the zoo consumes one copy and saves the other."""
+        return copy.deepcopy(self.experiment.entry), dict(self.experiment.entry)
+
+    def _preprocess_schedules(self, hyperparams: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
+        return with_schedules(hyperparams) if self.algo == "dreamer" else super()._preprocess_schedules(hyperparams)
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         """Build envs as the zoo does, but with ``make_env`` at the bottom and the entry's ``env_kwargs`` for it."""
         # The zoo does not pass a YAML entry's env_kwargs on to evaluation.
-        self.eval_env_kwargs = {**self.env_kwargs, **(self._eval_env_kwargs_args or {})}
-        env_id, packages = self.env_name.gym_id, self.args.gym_packages
-
-        def build(**env_kwargs: Any) -> gym.Env:
-            for package in ["rl_zoo3.import_envs", *packages]:  # a worker process has yet to register their ids
-                importlib.import_module(package)
-            return CopyFinalObservation(make_env(env_id, **env_kwargs))
-
-        with replaced(rl_zoo3.exp_manager, "make_vec_env", lambda _, **kwargs: make_vec_env(build, **kwargs)):
+        changes = self._eval_env_kwargs_args or {}
+        self.eval_env_kwargs = {**self.env_kwargs, **changes}
+        places = {**self.experiment.env_places, **dict.fromkeys(changes if eval_env else (), "--eval-env-kwargs")}
+        maker = vec_env_maker(self.experiment.env_id, self.algo, self.args.gym_packages)
+        with blaming_env_kwargs(self.experiment.env_id, places), replaced(rl_zoo3.exp_manager, make_vec_env=maker):
             return super().create_envs(n_envs, eval_env, no_log)
 
+    def prepare_arguments(self) -> VecEnv:
+        """Work out the constructor's arguments with no run folder. Give the one env that this took."""
+        entry, saved = self.read_hyperparameters()
+        arguments, self.env_wrapper, _, self.vec_env_wrapper = self._preprocess_hyperparams(entry)
+        env = self.create_envs(1, no_log=True)
+        self._hyperparams = self._preprocess_action_noise(arguments, saved, env)
+        return env
+
+    def rehearse(self) -> int:
+        """Check that the env can be built and that the algorithm takes it. Give the frames in an agent step."""
+        with redirect_stdout(io.StringIO()), self._blaming_agent(), closing(self.prepare_arguments()) as env:
+            ALGOS[self.algo](env=env, device="cpu", _init_setup_model=False, **self._hyperparams)  # type: ignore[call-arg]
+            return frames_per_step(env)
+
+    def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        """Make the run folder, the envs and the agent. A failure leaves no folder behind."""
+        with RunFolder.claim(Path(self.log_path), self.experiment.env_id, self._folder_suffix) as self.run:
+            self.save_path, self.params_path = str(self.run.path), str(self.run.details)
+            with self._blaming_agent():
+                model, saved = super().setup_experiment()  # type: ignore[misc]
+            self._start_logs(model)
+        return model, saved
+
+    def create_callbacks(self) -> None:
+        """Add the clock of ``plot`` and the TensorBoard video to the zoo's callbacks."""
+        super().create_callbacks()
+        if self.eval_freq > 0:
+            evaluation = self.callbacks[-1]
+            assert isinstance(evaluation, EvalCallback)
+            evaluation.callback = EvaluationClock(self.run.evaluation_times)
+        if self.tensorboard_log and self.args.video_freq > 0:
+            every = max(self.args.video_freq // self.n_envs, 1)
+            env = self.create_envs(1, eval_env=True)
+            self.callbacks.append(VideoCallback(env, every, deterministic=self.deterministic_eval))
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        """Train. An agent from ``-i`` counts on from where it stopped."""
+        # The zoo passes no reset_num_timesteps, and a patch on the model itself would be saved with it.
+        learn = partial(model.learn, reset_num_timesteps=not self.continue_training)
+        try:
+            super().learn(SimpleNamespace(learn=learn, env=model.env, policy=model.policy))  # type: ignore[arg-type]
+        finally:
+            model.logger.close()
+
     def save_trained_model(self, model: BaseAlgorithm) -> None:
-        """Save, and say how to look at the result."""
-        super().save_trained_model(model)
-        if self.algo == "dreamer":
-            print(f"To load the agent: Dreamer.load({f'{self.save_path}/{self.env_name}.zip'!r})")
+        """Save, close the envs that the zoo leaves open, and say how to look at the result."""
+        with replaced(self, env_name=self.run.model().name):  # SB3 adds no .zip to a name with a dot in it
+            super().save_trained_model(model)
+        for callback in self.callbacks:
+            if isinstance(callback, EvalCallback | VideoCallback):
+                callback.eval_env.close()
+        print(f"To load the agent: {type(model).__name__}.load({str(self.run.model())!r})")
+        print(f"To record it: {shell_command('sb3-dreamer', 'record', self.save_path)}")
         if self.tensorboard_log:
-            program = (
-                "tensorboard" if shutil.which("tensorboard") else str(Path(sys.executable).with_name("tensorboard"))
-            )
-            print(f"To see the curves: {shlex.join([program, '--logdir', self.tensorboard_log])}")
+            print(f"To see the curves: {shell_command('tensorboard', '--logdir', self.tensorboard_log)}")
+
+    def _start_logs(self, model: BaseAlgorithm) -> None:
+        # Left to itself, a continued agent would write into the latest TensorBoard run, whoever's that is.
+        name = inspect.signature(model.learn).parameters["tb_log_name"].default
+        model.set_logger(configure_logger(self.verbose, self.tensorboard_log, name))
+        log_hyperparameters(model.logger, {"algo": self.algo, "seed": self.seed, **self.experiment.settings()})
+        frames = frames_per_step(model.env)
+        agent_folder = Path(self.trained_agent).resolve().parent
+        is_sequel = self.continue_training and agent_folder.parent == self.run.path.resolve().parent
+        self.run.describe(
+            self.experiment.settings_text(frames),
+            frames_per_step=frames,
+            first_step=model.num_timesteps,
+            continues=agent_folder.name if is_sequel else None,
+            tensorboard=model.logger.dir if self.tensorboard_log else None,
+        )
+        print(f"Training for {self.n_timesteps:,} agent steps ({self.n_timesteps * frames:,} frames)")
+
+    def _blaming_agent(self) -> AbstractContextManager[None]:
+        return blaming(f"{self.trained_agent or self.algo} on {self.experiment.env_id}")

@@ -1,0 +1,97 @@
+"""Videos of an agent at its env's own speed."""
+
+import itertools
+import math
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import imageio_ffmpeg
+import numpy as np
+from PIL import Image
+from stable_baselines3.common.type_aliases import PolicyPredictor
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.training.stopwatch import frames_per_step
+
+# A GIF counts in hundredths of a second, and browsers slow a frame of less than two down to ten.
+_GIF_TICKS_PER_SECOND, _SHORTEST_GIF_FRAME = 100, 2
+
+
+def steps_per_second(env: VecEnv) -> float:
+    """Give the agent steps in a second of simulated time, or of the env's ``render_fps`` if it has no time step."""
+    # Shimmy's render_fps is the time step in milliseconds, so it cannot come first.
+    time_step = env.get_attr("dt", 0)[0] if env.has_attr("dt") else None
+    if isinstance(time_step, float) and time_step > 0:
+        return 1 / (time_step * frames_per_step(env))
+    return env.get_attr("metadata", 0)[0].get("render_fps") or 30
+
+
+def render_frame(env: VecEnv) -> np.ndarray:
+    """Draw the env, or a grid of its envs."""
+    if env.render_mode != "rgb_array":
+        raise DreamerError(f"A video needs an env with render_mode='rgb_array', and this one has {env.render_mode!r}.")
+    try:
+        return np.ascontiguousarray(env.render(), np.uint8)
+    except Exception as error:  # each back end fails with a type of its own
+        raise DreamerError(f"The env cannot render: {error}") from error
+
+
+def play(model: PolicyPredictor, env: VecEnv, deterministic: bool, one_episode: bool = True) -> Iterator[np.ndarray]:
+    """Reset the env, and yield a frame before each of the agent's steps."""
+    observation, state, starts = env.reset(), None, None
+    while True:
+        yield render_frame(env)
+        action, state = model.predict(observation, state, starts, deterministic)  # type: ignore[arg-type]
+        observation, _, starts, _ = env.step(action)
+        if one_episode and starts[0]:
+            return
+
+
+def write_video(path: pathlib.Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    """Write an MP4 or a GIF, by the suffix. A failure leaves any earlier file as it was."""
+    frames = iter(frames)
+    frames = itertools.chain([first := next(frames)], frames)  # an env that cannot render fails before a folder is made
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = pathlib.Path(folder, f"video{path.suffix.lower()}").resolve()  # ffmpeg reads "-x" and "a:b" otherwise
+        if draft.suffix == ".gif":
+            with draft.open("wb") as file:
+                write_gif(file, frames, fps)
+        else:
+            _write_mp4(draft, frames, fps, (first.shape[1], first.shape[0]))
+        os.replace(draft, path)
+
+
+def write_gif(file: IO[bytes], frames: Iterable[np.ndarray], fps: float, max_side: float = math.inf) -> tuple[int, int]:
+    """Write a looping GIF, dropping frames where it could not show them all in time. Give its width and height."""
+    pictures: list[Image.Image] = []
+    starts: list[int] = []
+    count = 0
+    for count, frame in enumerate(frames, 1):
+        tick = round((count - 1) * _GIF_TICKS_PER_SECOND / fps)
+        if not starts or tick - starts[-1] >= _SHORTEST_GIF_FRAME:
+            picture = Image.fromarray(frame)
+            picture.thumbnail((min(picture.width, max_side), min(picture.height, max_side)))
+            pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
+            starts.append(tick)
+    end = max(round(count * _GIF_TICKS_PER_SECOND / fps), starts[-1] + _SHORTEST_GIF_FRAME)
+    milliseconds = (np.diff([*starts, end]) * 1000 // _GIF_TICKS_PER_SECOND).tolist()
+    pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=milliseconds, loop=0)
+    return pictures[0].size
+
+
+def _write_mp4(path: pathlib.Path, frames: Iterable[np.ndarray], fps: float, size: tuple[int, int]) -> None:
+    # H.264 needs even sides.
+    encoder = imageio_ffmpeg.write_frames(
+        str(path), size, fps=fps, quality=7, macro_block_size=2, ffmpeg_log_level="error"
+    )
+    encoder.send(None)
+    try:
+        for frame in frames:
+            encoder.send(frame)
+    finally:
+        encoder.close()

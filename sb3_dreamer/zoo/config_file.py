@@ -1,0 +1,85 @@
+"""Finding an env's entry in a config: a YAML file, a Python file or a module, as in RL Zoo."""
+
+import difflib
+import importlib
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import rl_zoo3
+from rl_zoo3.exp_manager import ExperimentManager
+
+from sb3_dreamer.errors import DreamerError, unknown_name
+from sb3_dreamer.zoo.reporting import blaming
+from sb3_dreamer.zoo.yaml_text import Placed, read_yaml
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package when installed from a wheel, and beside it in a checkout.
+SHIPPED = next(folder / "hyperparams" for folder in (_PACKAGE, _PACKAGE.parent) if (folder / "hyperparams").is_dir())
+ZOOS = Path(rl_zoo3.__file__).parent / "hyperparams"
+
+
+def default_config(algo: str) -> Path:
+    """Find the YAML that this package, or else the zoo, ships for an algorithm."""
+    ours = SHIPPED / f"{algo}.yml"
+    return ours if ours.exists() else ZOOS / ours.name
+
+
+def read_entry(config: str | None, algo: str, env_id: str) -> Placed:
+    """Read the entry for ``env_id`` from ``config``, or from the algorithm's default config."""
+    source = config or str(default_config(algo))
+    entries = _read_entries(source)
+    key = _choose_key(entries, env_id, source, is_users=config is not None)
+    if not isinstance(entries[key], Mapping):
+        raise DreamerError(f"{entries.places[key]}: the entry {key!r} must be indented `name: value` lines.")
+    entry = Placed(entries[key], entries.places[key])
+    is_prepared = ExperimentManager.is_atari(env_id) or ExperimentManager.is_minigrid(env_id)
+    if is_prepared and Path(source).parent == ZOOS:
+        entry.pop("env_wrapper", None)  # the zoo's preprocessing would come on top of make_env's
+    return entry
+
+
+def _read_entries(source: str) -> Placed:
+    path = Path(source).expanduser()
+    if not path.exists() and (SHIPPED / path.name).is_file() and path.parent.name in ("", SHIPPED.name):
+        path = SHIPPED / path.name
+    entries: Any
+    if path.suffix.lower() in (".yml", ".yaml") or (path.suffix != ".py" and path.exists() and not path.is_dir()):
+        entries = read_yaml(_existing(path))
+    elif path.suffix == ".py":
+        script = str(_existing(path))
+        with blaming(source):
+            entries = runpy.run_path(script)["hyperparams"]
+    else:
+        with blaming(f"{source} is no config file, and as a module"):
+            entries = importlib.import_module(source).hyperparams
+    if not isinstance(entries, Mapping) or not entries:
+        raise DreamerError(f"{source} holds no entries. Begin one with an env id or `default:` on a line of its own.")
+    return Placed(entries, source)
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists() or path.is_dir():
+        nearby = [str(file) for pattern in ("*.yml", "*.yaml", "*.py") for file in path.parent.glob(pattern)]
+        nearest = difflib.get_close_matches(str(path), [*nearby, *(file.name for file in SHIPPED.iterdir())], 1, 0)
+        raise DreamerError(f"There is no config file {str(path)!r}. Did you mean {nearest[0]!r}?")
+    return path
+
+
+def _choose_key(entries: Placed, env_id: str, source: str, is_users: bool) -> Any:
+    keys = {str(key).strip().lower(): key for key in entries}
+    if env_id in entries:
+        return env_id
+    if env_id.lower() in keys:
+        return keys[env_id.lower()]
+    # A misspelt id must not fall through to the default entry.
+    strangers = [word for word, key in keys.items() if key not in gym.registry] if is_users else []
+    for word in difflib.get_close_matches(env_id.lower(), strangers, 1, cutoff=0.85):
+        raise DreamerError(f"{entries.places[keys[word]]}: {unknown_name('env id', keys[word], [env_id])}")
+    for fallback in ("atari", "default") if ExperimentManager.is_atari(env_id) else ("default",):
+        if fallback in keys:
+            return keys[fallback]
+    nearest = difflib.get_close_matches(env_id.lower(), keys, 1, cutoff=0)[0]
+    raise DreamerError(f"{source} has no entry for {env_id!r} and no `default`. The nearest is {keys[nearest]!r}.")

@@ -1,0 +1,78 @@
+"""Train an agent, or tune one with -optimize. The flags are RL Zoo's, with --dry-run and --video-freq added.
+
+Every count is in agent steps, all envs together. On DeepMind Control, one agent step is two frames.
+"""
+
+import argparse
+from functools import partial
+
+import rl_zoo3.train
+
+from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.zoo.experiment import plan
+from sb3_dreamer.zoo.flags import Parser, require_at_least
+from sb3_dreamer.zoo.manager import DreamerManager
+from sb3_dreamer.zoo.patching import run_script
+from sb3_dreamer.zoo.reporting import blaming
+from sb3_dreamer.zoo.study import StudyManager
+
+_HELP = {
+    "--algo": "The algorithm (default: dreamer)",
+    "--env": "A Gymnasium id, such as Pendulum-v1 or dm_control/walker-walk-v0 (default: CartPole-v1)",
+    "-i": "A saved agent's .zip, to train for -n more steps in a new run folder. Its run's settings are the defaults",
+    "-n": "Agent steps to train for (default: the entry's n_timesteps)",
+    "--eval-freq": "Agent steps between evaluations; negative for none (default: a tenth of the run, 1000 to 25000)",
+    "--save-freq": "Agent steps between checkpoints; negative for none",
+    "--env-kwargs": "Arguments of make_env, added to the entry's env_kwargs (pixels:True action_repeat:4)",
+    "--eval-env-kwargs": "Arguments of make_env that differ in evaluation",
+    "-params": "Settings that replace the entry's (gamma:0.99 policy:dreamer-v3). A study does not search these",
+    "-conf": "A YAML file, Python file or module of entries. Shipped ones, such as dreamer_pixels.yml, need no path",
+    "--n-evaluations": "Evaluations in a trial, at each of which it may be pruned (default: 6)",
+    "--n-jobs": "Trials to run at once, each in its own process",
+    "--storage": "A journal (.log), an SQLite file (.db) or a database URL (default: a journal in the study's folder)",
+    "--study-name": "The study to begin, join or resume (default: the env's name)",
+    "--trial-id": "Train with the settings of this trial of the study",
+    "--no-optim-plots": "Has no effect: optuna-dashboard shows the plots",
+    "--verbose": "0 for little output, 1 for the log, 2 to add the trials' logs and the tracebacks of errors",
+}
+
+
+def parser() -> Parser:
+    """Build the zoo's parser, with this package's defaults and additions."""
+    parser = Parser("train", __doc__, rl_zoo3.train.train)
+    for flag, text in _HELP.items():
+        parser.amend(flag, help=text)
+    parser.set_defaults(algo=None, env=None, eval_freq=None, n_evaluations=6)
+    parser.add_argument("--dry-run", action="store_true", help="Check and print the resolved settings, and exit")
+    parser.add_argument(
+        "--video-freq",
+        type=int,
+        default=100_000,
+        help="With -tb, agent steps between videos, of which there is also one at the end; negative for none",
+    )
+    return parser
+
+
+def run(args: argparse.Namespace) -> None:
+    """Check everything that can be checked, and only then let the zoo's script start."""
+    _check_flags(args)
+    experiment = plan(args)
+    frames = DreamerManager(experiment, args, args.algo, args.env, args.log_folder, verbose=0).rehearse()
+    if args.dry_run:
+        print(experiment.settings_text(frames), end="")
+        return
+    if args.eval_freq is None:
+        args.eval_freq = min(max(experiment.entry["n_timesteps"] // 10, 1000), 25_000)
+    manager = StudyManager if args.optimize_hyperparameters else DreamerManager
+    run_script(rl_zoo3.train.train, args, ExperimentManager=partial(manager, experiment))
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    require_at_least(args, eval_episodes=1, n_eval_envs=1, n_evaluations=1, n_jobs=1, n_trials=0, trial_id=0)
+    if args.seed >= 2**32:
+        raise DreamerError(f"--seed must be below 2**32, not {args.seed}.")
+    if args.optimize_hyperparameters and args.trained_agent:
+        raise DreamerError("-optimize trains each trial from scratch, so it cannot continue an agent. Leave out -i.")
+    if args.track:
+        with blaming("--track needs `pip install wandb`"):
+            import wandb  # noqa: F401

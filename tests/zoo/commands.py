@@ -1,0 +1,103 @@
+"""Ways to run the commands, and envs for them to run on: `--gym-packages tests.zoo.commands`."""
+
+import io
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+import yaml
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_dreamer.zoo.cli import main
+
+ROOT = Path(__file__).parents[2]
+TINY = "-params size:tiny learning_starts:20 batch_length:6 batch_size:4 train_ratio:6"
+CLOCK = "--gym-packages tests.zoo.commands --env Clock-v0"
+
+
+def run(command):
+    """Run `sb3-dreamer COMMAND` in this process, and give what it printed."""
+    with redirect_stdout(output := io.StringIO()):
+        main(shlex.split(command))
+    return output.getvalue()
+
+
+def start(command, program=("-c", "from sb3_dreamer.zoo.cli import main; main()"), **variables):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, *program, *shlex.split(command)],
+        env={**os.environ, "PYTHONPATH": path, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process):
+    output, errors = process.communicate(timeout=600)
+    assert process.returncode == 0, errors
+    return output
+
+
+def refusal(command):
+    """Give the one line with which a command refuses, having left nothing behind."""
+    before = sorted(Path().rglob("*"))
+    with pytest.raises(SystemExit) as stop:
+        run(command)
+    assert "\n" not in stop.value.code
+    assert sorted(Path().rglob("*")) == before
+    return stop.value.code
+
+
+def dry_run(flags):
+    return next(iter(yaml.safe_load(run(f"train --dry-run {flags}")).values()))
+
+
+class Clock(gym.Env):
+    """Pays `pay` times the action at each of `length` steps, and draws the step's number as its brightness."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
+
+    def __init__(self, length=10, pay=1.0, render_mode=None):
+        self.observation_space = gym.spaces.Box(0, 1000, (1,), np.float32)
+        self.action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+        self.length, self.pay, self.render_mode = length, pay, render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.full(1, self.steps, np.float32), self.pay * float(action[0]), False, self.steps == self.length, {}
+
+    def render(self):
+        return np.full((31, 45, 3), self.steps * 5 % 256, np.uint8)
+
+
+class Mishap(BaseCallback):
+    """Ends a trial in the way that its horizon selects."""
+
+    def _on_step(self):
+        if self.model.horizon == 101:
+            torch.empty(2**60, dtype=torch.uint8)
+        if self.model.horizon == 102:
+            os.kill(os.getpid(), signal.SIGKILL)  # as the kernel does when memory runs out
+        if self.model.horizon == 103:
+            raise KeyError("a bug")
+        if self.model.horizon == 104:
+            os.killpg(0, signal.SIGINT)  # Ctrl-C; only for a command from start(), which has its own process group
+        return True
+
+
+gym.register("Clock-v0", Clock)

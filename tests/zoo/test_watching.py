@@ -1,0 +1,104 @@
+import re
+import shutil
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.zoo.commands import CLOCK, TINY, finish, refusal, run, start
+
+RUN = Path("logs/dreamer/Clock-v0_1")
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run whose env differs from the plain id in every way that an entry can make it."""
+    logs = tmp_path_factory.mktemp("logs")
+    wrapper = "'env_wrapper:[rl_zoo3.wrappers.HistoryWrapper]'"
+    flags = "-n 30 --eval-freq 30 --eval-episodes 1 --save-freq 10 --env-kwargs action_repeat:2 max_episode_steps:16 length:40 pay:1000"
+    with pytest.warns(UserWarning, match="outside VecNormalize"):
+        run(f"train {CLOCK} -f {logs} {flags} {TINY} normalize:True frame_stack:2 {wrapper} train_ratio:0")
+    return logs
+
+
+@pytest.fixture(autouse=True)
+def _logs(trained):
+    shutil.copytree(trained, "logs")
+
+
+def returns(output):
+    return [float(value) for value in re.findall(r"Episode Reward: (\S+)", output)]
+
+
+def test_enjoy_rebuilds_the_env_and_scores_as_evaluation_did():
+    output = finish(start("enjoy --env Clock-v0 -n 16 --load-best", SDL_VIDEODRIVER="dummy"))
+    evaluated = np.load(RUN / "evaluations.npz")["results"].item()
+    assert abs(evaluated) > 1
+    assert returns(output) == pytest.approx([evaluated] * 2, abs=0.01)
+    assert "Episode Length 8" in output
+
+
+def test_enjoy_with_no_display_says_so_and_takes_changes_to_the_env(monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(name, raising=False)
+    output = run(f"enjoy {RUN} -n 8 --env-kwargs pay:0")
+    assert ("no display" in output, returns(output)) == (True, [0])
+
+
+def test_the_latest_run_is_the_latest_with_the_model_asked_for():
+    shutil.copytree(RUN, "logs/dreamer/Clock-v0_2", ignore=shutil.ignore_patterns("Clock-v0.zip"))
+    assert f"Loading {RUN}/Clock-v0.zip" in run("enjoy --env Clock-v0 -n 1 --no-render")
+    assert "Clock-v0_2/rl_model_30_steps.zip" in run("enjoy --env Clock-v0 -n 1 --no-render --load-last-checkpoint")
+
+
+def test_record_writes_one_episode_as_an_mp4_at_the_envs_speed():
+    finish(start(f"record {RUN}"))
+    reader = imageio_ffmpeg.read_frames(str(RUN / "videos/Clock-v0.mp4"))
+    assert next(reader)["fps"] == 10  # 20 frames a second, two to a step
+    assert [np.frombuffer(frame, np.uint8).mean() for frame in reader] == pytest.approx(range(0, 80, 10), abs=3)
+
+
+def test_record_writes_a_gif_of_a_given_length_to_any_name():
+    run("record --env Clock-v0 -n 12 '--output=-my: $clips/a.GIF'")
+    with Image.open("-my: $clips/a.GIF") as gif:
+        assert (gif.n_frames, gif.info["duration"]) == (12, 100)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("enjoy --env Clock-v0 -f rl-trained-agents", "Train first"),
+        ("enjoy --env Clock-v0 --exp-id 7", f"The nearest is {RUN}"),
+        ("enjoy --env Clock-v0 --algo sac", f"The nearest is {RUN}"),
+        ("enjoy --env Clok-v0", "Did you mean 'Clock-v0'"),
+        ("enjoy logs", "is no run folder"),
+        (f"enjoy {RUN} --load-checkpoint 7", "rl_model_10_steps.zip"),
+        (f"record {RUN} -o clip.avi", "takes an .mp4 or .gif"),
+        (f"record {RUN} --env-kwargs render_mode:None", "render_mode='rgb_array'"),
+        (f"record {RUN} --env-kwargs pya:1", "Did you mean 'pay'"),
+    ],
+)
+def test_bad_input_ends_in_one_line(command, message):
+    assert message in refusal(command)
+
+
+def test_a_damaged_model_and_a_run_from_a_newer_release_are_named():
+    (RUN / "Clock-v0.zip").write_text("")
+    for command in ("enjoy --no-render", "record"):
+        assert f"{RUN}/Clock-v0.zip" in refusal(f"{command} {RUN}")
+    (RUN / "Clock-v0/run.yml").write_text("format_version: 2")
+    assert "newer release" in refusal(f"enjoy {RUN}")
+
+
+@pytest.mark.parametrize("command", ["", "train", "enjoy", "record", "plot"])
+def test_help_names_the_flags_and_their_units(command, capsys):
+    if not command:
+        assert all(name in run("--help") for name in ("train", "enjoy", "record", "plot"))
+        return
+    from sb3_dreamer.zoo.cli import main
+
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert "agent steps" in " ".join(capsys.readouterr().out.lower().split())
