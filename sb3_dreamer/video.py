@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import pathlib
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from PIL import Image
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dreamer.atomic import replacing
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.training.stopwatch import frames_per_step
 
@@ -55,15 +55,13 @@ def write_video(path: pathlib.Path, frames: Iterable[np.ndarray], fps: float) ->
     """Write an MP4 or a GIF, by the suffix. A failure leaves any earlier file as it was."""
     frames = iter(frames)
     frames = itertools.chain([first := next(frames)], frames)  # an env that cannot render fails before a folder is made
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = pathlib.Path(folder, f"video{path.suffix.lower()}").resolve()  # ffmpeg reads "-x" and "a:b" otherwise
-        if draft.suffix == ".gif":
-            with draft.open("wb") as file:
-                write_gif(file, frames, fps)
-        else:
-            _write_mp4(draft, frames, fps, (first.shape[1], first.shape[0]))
-        os.replace(draft, path)
+    with replacing(path) as file:
+        if path.suffix.lower() == ".gif":
+            write_gif(file, frames, fps)
+            return
+        with tempfile.TemporaryDirectory() as folder:  # ffmpeg opens its file by name, and seeks in it
+            _write_mp4(draft := pathlib.Path(folder, "video.mp4"), frames, fps, (first.shape[1], first.shape[0]))
+            file.write(draft.read_bytes())
 
 
 def write_gif(file: IO[bytes], frames: Iterable[np.ndarray], fps: float, max_side: float = math.inf) -> tuple[int, int]:
@@ -78,7 +76,9 @@ def write_gif(file: IO[bytes], frames: Iterable[np.ndarray], fps: float, max_sid
             picture.thumbnail((min(picture.width, max_side), min(picture.height, max_side)))
             pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
             starts.append(tick)
-    end = max(round(count * _GIF_TICKS_PER_SECOND / fps), starts[-1] + _SHORTEST_GIF_FRAME)
+    end = max(round(count * _GIF_TICKS_PER_SECOND / fps), _SHORTEST_GIF_FRAME)
+    if end - starts[-1] < _SHORTEST_GIF_FRAME:
+        del pictures[-1], starts[-1]
     milliseconds = (np.diff([*starts, end]) * 1000 // _GIF_TICKS_PER_SECOND).tolist()
     pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=milliseconds, loop=0)
     return pictures[0].size

@@ -48,6 +48,7 @@ class _Window(VecEnvWrapper):
     def __init__(self, venv: VecEnv) -> None:
         import pygame
 
+        os.environ.setdefault("SDL_FRAMEBUFFER_ACCELERATION", "0")  # SDL would share OpenGL with MuJoCo, and end it
         super().__init__(venv)
         self._clock, self._rate = pygame.time.Clock(), steps_per_second(venv)
 

@@ -3,8 +3,6 @@
 import copy
 import csv
 import io
-import os
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import torch
 from optuna.trial import TrialState
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
+from sb3_dreamer.atomic import replacing
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.zoo.manager import DreamerManager
 from sb3_dreamer.zoo.reporting import blaming, shell_command
@@ -133,7 +132,5 @@ class StudyManager(DreamerManager):
 
 
 def _replace_file(path: Path, text: str) -> None:
-    """Other workers write the same file, and a reader must see one whole version."""
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    draft.write_text(text, encoding="utf-8")
-    os.replace(draft, path)
+    with replacing(path) as file:  # other workers write the same file, and a reader must see one whole version
+        file.write(text.encode())

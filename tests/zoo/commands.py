@@ -66,6 +66,7 @@ class Clock(gym.Env):
     """Pays `pay` times the action at each of `length` steps, and draws the step's number as its brightness."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
+    dt = 0.05
 
     def __init__(self, length=10, pay=1.0, render_mode=None):
         self.observation_space = gym.spaces.Box(0, 1000, (1,), np.float32)

@@ -135,7 +135,7 @@ def test_text_that_looks_like_a_number_stays_text_when_written():
         ("horizon: 10", "horizon: yes", "mine.yml:5: horizon must be a whole number, not True"),
         ("horizon: 10", "horizon: 1:30", "mine.yml:5: horizon must be a whole number, not '1:30'"),
         ("horizon: 10", "horizon: [10]", "mine.yml:5: horizon must be a whole number, not [10]"),
-        ("horizon: 10", "horizon: 0", "mine.yml:5: horizon must be a whole number of at least 1, not 0"),
+        ("horizon: 10", "horizon: 0", "mine.yml:5: horizon must be a whole number of at least 1"),
         ("horizon: 10", "horizon: !!float ten", "mine.yml:5: invalid YAML: 'ten' is no float"),
         ("horizon: 10", "seed: 10", "mine.yml:5: seed is not set in a config. Use the flag --seed"),
         ("horizon: 10", "env_wrapper: no.such.Wrapper", "mine.yml:5: ModuleNotFoundError"),

@@ -1,9 +1,11 @@
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
+from rl_zoo3 import ALGOS
 from stable_baselines3 import PPO, SAC
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
@@ -107,8 +109,6 @@ def test_a_failure_while_setting_up_leaves_no_run_folder():
     ],
 )
 def test_baselines_train_and_play_on_the_same_envs(algo, flags):
-    from rl_zoo3 import ALGOS
-
     run(f"train --algo {algo} -n 16 --eval-freq -1 {flags}")
     folder = RunFolder.at(next(Path("logs", algo).iterdir()))
     model = ALGOS[algo].load(folder.model())
@@ -145,18 +145,27 @@ def test_one_call_registers_dreamer_in_a_users_own_script():
     assert "Episode Reward" in run("enjoy --no-render -n 500")
 
 
-def test_weights_and_biases_records_an_offline_run():
+def wandb_records(file):
+    """Read W&B's log: 32 kB blocks of chunks, each with a checksum, a length and a kind. 1 and 4 end a record."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
+    data, position, record = file.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        length, kind = struct.unpack_from("<HB", data, position + 4)
+        record, position = record + data[position + 7 : position + 7 + length], position + 7 + length
+        position += -position % 2**15 if -position % 2**15 < 7 else 0
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
+
+
+def test_weights_and_biases_records_an_offline_run():
     quiet = {f"WANDB_X_DISABLE_{probe}": "true" for probe in ("STATS", "META", "MACHINE_INFO")}
     offline = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **quiet)
     folders = {f"WANDB_{kind}_DIR": str(Path(kind).resolve()) for kind in ("CACHE", "CONFIG", "DATA")}
     finish(start(f"train {CLOCK} -n 40 --track {TINY}", **offline, **folders))
-    store, keys, config = DataStore(), set(), {}
-    store.open_for_scan(str(next(Path("wandb").glob("offline-run-*/*.wandb"))))
-    while (data := store.scan_data()) is not None:
-        record = Record.FromString(data)
+    keys, config = set(), {}
+    for record in wandb_records(next(Path("wandb").glob("offline-run-*/*.wandb"))):
         keys |= {item.key or "/".join(item.nested_key) for item in record.history.item}
         config |= {item.key: json.loads(item.value_json) for item in record.config.update}
     assert {"train/world_model_loss", "rollout/ep_rew_mean"} <= keys

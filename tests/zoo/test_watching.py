@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sb3_dreamer.zoo.cli import main
 from tests.zoo.commands import CLOCK, TINY, finish, refusal, run, start
 
 RUN = Path("logs/dreamer/Clock-v0_1")
@@ -17,7 +18,8 @@ def trained(tmp_path_factory):
     """A run whose env differs from the plain id in every way that an entry can make it."""
     logs = tmp_path_factory.mktemp("logs")
     wrapper = "'env_wrapper:[rl_zoo3.wrappers.HistoryWrapper]'"
-    flags = "-n 30 --eval-freq 30 --eval-episodes 1 --save-freq 10 --env-kwargs action_repeat:2 max_episode_steps:16 length:40 pay:1000"
+    env_kwargs = "action_repeat:2 max_episode_steps:16 length:40 pay:1000"
+    flags = f"-n 30 --eval-freq 30 --eval-episodes 1 --save-freq 10 --env-kwargs {env_kwargs}"
     with pytest.warns(UserWarning, match="outside VecNormalize"):
         run(f"train {CLOCK} -f {logs} {flags} {TINY} normalize:True frame_stack:2 {wrapper} train_ratio:0")
     return logs
@@ -97,8 +99,6 @@ def test_help_names_the_flags_and_their_units(command, capsys):
     if not command:
         assert all(name in run("--help") for name in ("train", "enjoy", "record", "plot"))
         return
-    from sb3_dreamer.zoo.cli import main
-
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert "agent steps" in " ".join(capsys.readouterr().out.lower().split())
