@@ -1,6 +1,7 @@
 """``make_env`` at the bottom of the zoo's envs, for training, evaluation and watching alike."""
 
 import importlib
+import multiprocessing
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,15 +32,19 @@ def import_packages(packages: Sequence[str]) -> None:
             importlib.import_module(package)
 
 
-def vec_env_maker(env_id: str, algo: str, packages: Sequence[str]) -> Callable[..., VecEnv]:
-    """Give a stand-in for the ``make_vec_env`` that the zoo calls."""
+def vec_env_maker(env_id: str, algo: str, packages: Sequence[str], append: bool = False) -> Callable[..., VecEnv]:
+    """Give a stand-in for the ``make_vec_env`` that the zoo calls. With ``append``, monitor files are continued."""
 
     def build(**env_kwargs: Any) -> gym.Env:
         import_packages(packages)  # a worker process has yet to
         env = CopyFinalObservation(make_env(env_id, **env_kwargs))
         return env if algo == "dreamer" else _without_scalar_entries(env)
 
-    return lambda _, **kwargs: make_vec_env(build, **kwargs)
+    def make(_: Any, monitor_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> VecEnv:
+        return make_vec_env(build, monitor_kwargs={"override_existing": not append, **(monitor_kwargs or {})}, **kwargs)
+
+    multiprocessing.set_forkserver_preload([__name__])  # or each worker would spend seconds importing PyTorch
+    return make
 
 
 @contextmanager

@@ -45,12 +45,14 @@ class Parser(argparse.ArgumentParser):
                 del self._option_string_actions[name]
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        """Parse, and name the nearest flag to one that is unknown."""
+        """Parse, and name the nearest flag to one that is unknown. ``typed`` lists what is no mere default."""
         args, unknown = self.parse_known_args(arguments)
         if unknown and unknown[0].startswith("-"):
             raise DreamerError(unknown_name("flag", unknown[0].partition("=")[0], self._option_string_actions))
         if unknown:
             self.error(f"unexpected argument {unknown[0]!r}")
+        typed, _ = self.parse_known_args(arguments, argparse.Namespace(**dict.fromkeys(vars(args))))
+        args.typed = sorted(name for name, value in vars(typed).items() if value is not None)
         return args
 
     def error(self, message: str) -> NoReturn:

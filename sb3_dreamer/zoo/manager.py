@@ -4,7 +4,8 @@ import argparse
 import copy
 import inspect
 import io
-from contextlib import AbstractContextManager, closing, redirect_stdout
+import os
+from contextlib import AbstractContextManager, closing, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,12 +28,14 @@ from sb3_dreamer.zoo.patching import replaced
 from sb3_dreamer.zoo.reporting import blaming, shell_command
 from sb3_dreamer.zoo.run_folder import RunFolder
 from sb3_dreamer.zoo.run_logs import EvaluationClock, log_hyperparameters
+from sb3_dreamer.zoo.shutdown import close_promptly
 
 
 class DreamerManager(ExperimentManager):
     """Everything that is not overridden here is the zoo's own behaviour. Further arguments are the zoo's."""
 
     run: RunFolder
+    appends_to_monitor = False
 
     def __init__(self, experiment: Experiment, args: argparse.Namespace, *more: Any, **options: Any) -> None:
         super().__init__(args, *more, **options)
@@ -53,7 +56,7 @@ class DreamerManager(ExperimentManager):
         changes = self._eval_env_kwargs_args or {}
         self.eval_env_kwargs = {**self.env_kwargs, **changes}
         places = {**self.experiment.env_places, **dict.fromkeys(changes if eval_env else (), "--eval-env-kwargs")}
-        maker = vec_env_maker(self.experiment.env_id, self.algo, self.args.gym_packages)
+        maker = vec_env_maker(self.experiment.env_id, self.algo, self.args.gym_packages, self.appends_to_monitor)
         with blaming_env_kwargs(self.experiment.env_id, places), replaced(rl_zoo3.exp_manager, make_vec_env=maker):
             return super().create_envs(n_envs, eval_env, no_log)
 
@@ -73,7 +76,7 @@ class DreamerManager(ExperimentManager):
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         """Make the run folder, the envs and the agent. A failure leaves no folder behind."""
-        with RunFolder.claim(Path(self.log_path), self.experiment.env_id, self._folder_suffix) as self.run:
+        with self._claim_folder() as self.run:
             self.save_path, self.params_path = str(self.run.path), str(self.run.details)
             with self._blaming_agent():
                 model, saved = super().setup_experiment()  # type: ignore[misc]
@@ -97,21 +100,22 @@ class DreamerManager(ExperimentManager):
         # The zoo passes no reset_num_timesteps, and a patch on the model itself would be saved with it.
         learn = partial(model.learn, reset_num_timesteps=not self.continue_training)
         try:
-            super().learn(SimpleNamespace(learn=learn, env=model.env, policy=model.policy))  # type: ignore[arg-type]
+            env = SimpleNamespace(close=lambda: None)  # its own close would wait for a dead worker
+            super().learn(SimpleNamespace(learn=learn, env=env, policy=model.policy))  # type: ignore[arg-type]
         finally:
-            model.logger.close()
+            self._close(model)
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
-        """Save, close the envs that the zoo leaves open, and say how to look at the result."""
+        """Save, and say how to look at the result."""
         with replaced(self, env_name=self.run.model().name):  # SB3 adds no .zip to a name with a dot in it
             super().save_trained_model(model)
-        for callback in self.callbacks:
-            if isinstance(callback, EvalCallback | VideoCallback):
-                callback.eval_env.close()
         print(f"To load the agent: {type(model).__name__}.load({str(self.run.model())!r})")
         print(f"To record it: {shell_command('sb3-dreamer', 'record', self.save_path)}")
         if self.tensorboard_log:
             print(f"To see the curves: {shell_command('tensorboard', '--logdir', self.tensorboard_log)}")
+
+    def _claim_folder(self) -> AbstractContextManager[RunFolder]:
+        return RunFolder.claim(Path(self.log_path), self.experiment.env_id, self._folder_suffix)
 
     def _start_logs(self, model: BaseAlgorithm) -> None:
         # Left to itself, a continued agent would write into the latest TensorBoard run, whoever's that is.
@@ -126,9 +130,17 @@ class DreamerManager(ExperimentManager):
             frames_per_step=frames,
             first_step=model.num_timesteps,
             continues=agent_folder.name if is_sequel else None,
-            tensorboard=model.logger.dir if self.tensorboard_log else None,
+            tensorboard=os.path.relpath(str(model.logger.dir), self.run.path) if self.tensorboard_log else None,
         )
         print(f"Training for {self.n_timesteps:,} agent steps ({self.n_timesteps * frames:,} frames)")
+
+    def _close(self, model: BaseAlgorithm) -> None:
+        """Close the log and all envs. The zoo leaves those of the callbacks open."""
+        model.logger.close()
+        for env in (model.env, *(getattr(callback, "eval_env", None) for callback in self.callbacks)):
+            if isinstance(env, VecEnv):
+                with suppress(Exception):  # an env that has failed may fail again, and that would hide the cause
+                    close_promptly(env)
 
     def _blaming_agent(self) -> AbstractContextManager[None]:
         return blaming(f"{self.trained_agent or self.algo} on {self.experiment.env_id}")

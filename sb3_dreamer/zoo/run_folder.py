@@ -14,6 +14,7 @@ from typing import Any, Self
 import yaml
 from huggingface_sb3 import EnvironmentName
 
+from sb3_dreamer.atomic import replacing
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.yaml_text import read_yaml, to_yaml, unplaced
@@ -74,6 +75,11 @@ class RunFolder:
         return self.path / self.env_name
 
     @property
+    def checkpoints(self) -> Path:
+        """The folder that ``--resume`` reads."""
+        return self.path / "checkpoints"
+
+    @property
     def evaluation_times(self) -> Path:
         """Lines of ``agent steps,seconds``, one for each evaluation."""
         return self.path / "evaluation_times.csv"
@@ -119,8 +125,9 @@ class RunFolder:
         installed = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
         versions = {"python": platform.python_version(), **dict(sorted(installed.items()))}
         run = {"format_version": _FORMAT_VERSION, **facts, "versions": versions}
-        (self.details / "settings.yml").write_text(settings_text, encoding="utf-8")
-        (self.details / "run.yml").write_text(to_yaml(run), encoding="utf-8")
+        for name, text in (("settings.yml", settings_text), ("run.yml", to_yaml(run))):
+            with replacing(self.details / name) as file:
+                file.write(text.encode())
 
     def _read_zoos(self, name: str) -> dict[str, Any]:
         with blaming(str(self.details / name)):

@@ -1,4 +1,4 @@
-"""Train an agent, or tune one with -optimize. The flags are RL Zoo's, with --dry-run and --video-freq added.
+"""Train an agent, or tune one with -optimize. The flags are RL Zoo's, with a few added.
 
 Every count is in agent steps, all envs together. On DeepMind Control, one agent step is two frames.
 """
@@ -14,6 +14,8 @@ from sb3_dreamer.zoo.flags import Parser, require_at_least
 from sb3_dreamer.zoo.manager import DreamerManager
 from sb3_dreamer.zoo.patching import run_script
 from sb3_dreamer.zoo.reporting import blaming
+from sb3_dreamer.zoo.resumable import ResumableManager
+from sb3_dreamer.zoo.resume_flags import plan_resumed
 from sb3_dreamer.zoo.study import StudyManager
 
 _HELP = {
@@ -22,7 +24,7 @@ _HELP = {
     "-i": "A saved agent's .zip, to train for -n more steps in a new run folder. Its run's settings are the defaults",
     "-n": "Agent steps to train for (default: the entry's n_timesteps)",
     "--eval-freq": "Agent steps between evaluations; negative for none (default: a tenth of the run, 1000 to 25000)",
-    "--save-freq": "Agent steps between checkpoints; negative for none",
+    "--save-freq": "Agent steps between saved agents that are all kept, each with a checkpoint; negative for none",
     "--env-kwargs": "Arguments of make_env, added to the entry's env_kwargs (pixels:True action_repeat:4)",
     "--eval-env-kwargs": "Arguments of make_env that differ in evaluation",
     "-params": "Settings that replace the entry's (gamma:0.99 policy:dreamer-v3). A study does not search these",
@@ -50,20 +52,33 @@ def parser() -> Parser:
         default=100_000,
         help="With -tb, agent steps between videos, of which there is also one at the end; negative for none",
     )
+    parser.add_argument(
+        "--resume",
+        metavar="RUN_FOLDER",
+        help="Go on with a run of Dreamer, in its own folder, from its newest checkpoint. -n sets a new total",
+    )
+    parser.add_argument(
+        "--checkpoint-seconds",
+        type=float,
+        default=300.0,
+        metavar="S",
+        help="Seconds between the checkpoints that --resume reads, which include replay; negative for none at all",
+    )
     return parser
 
 
 def run(args: argparse.Namespace) -> None:
     """Check everything that can be checked, and only then let the zoo's script start."""
     _check_flags(args)
-    experiment = plan(args)
+    experiment = plan(args) if args.resume is None else plan_resumed(args)
     frames = DreamerManager(experiment, args, args.algo, args.env, args.log_folder, verbose=0).rehearse()
     if args.dry_run:
         print(experiment.settings_text(frames), end="")
         return
     if args.eval_freq is None:
         args.eval_freq = min(max(experiment.entry["n_timesteps"] // 10, 1000), 25_000)
-    manager = StudyManager if args.optimize_hyperparameters else DreamerManager
+    training = ResumableManager if args.algo == "dreamer" else DreamerManager
+    manager = StudyManager if args.optimize_hyperparameters else training
     run_script(rl_zoo3.train.train, args, ExperimentManager=partial(manager, experiment))
 
 

@@ -1,0 +1,211 @@
+"""``train.py`` under real signals and real faults, and ``--resume`` after them."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sb3_dreamer import Dreamer
+from sb3_dreamer.zoo.checkpoints import Checkpoints
+from sb3_dreamer.zoo.cli import main
+from tests.helpers import rows
+
+ROOT = Path(__file__).parents[2]
+TINY = "size:tiny batch_size:4 batch_length:6 horizon:3 learning_starts:10 train_ratio:3"
+ENV = "Mishap-v0"
+
+
+def flags(logs, *more, params=""):
+    common = f"--gym-packages tests.zoo.mishap --env {ENV} -n 60 --eval-freq 10 --eval-episodes 1 --verbose 0 --seed 1"
+    return [
+        *common.split(),
+        "--eval-env-kwargs",
+        "evaluates:True",
+        "-f",
+        str(logs),
+        *map(str, more),
+        "-params",
+        *TINY.split(),
+        *params.split(),
+    ]
+
+
+def run_in(logs):
+    return logs / "dreamer" / f"{ENV}_1"
+
+
+@contextmanager
+def started(arguments, mishap):
+    with subprocess.Popen(
+        [sys.executable, ROOT / "train.py", *arguments],
+        env={**os.environ, "MISHAP": mishap, "PYTHONPATH": str(ROOT)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def newest(run, n_envs=1):
+    return Checkpoints(run / "checkpoints").load(make_vec_env(f"tests.zoo.mishap:{ENV}", n_envs))[0]
+
+
+def assert_finished(run, n_envs=1, steps=60):
+    model = newest(run, n_envs)
+    assert (model.num_timesteps, model._n_updates) == (steps, (steps - 10) // 8)
+    assert sum((~rows(model, stream)["is_first"]).sum() for stream in range(n_envs)) == steps
+    assert Dreamer.load(run / f"{ENV}.zip").num_timesteps == steps
+    evaluated = list(range(10, steps + 1, 10))
+    assert np.load(run / "evaluations.npz")["timesteps"].tolist() == evaluated
+    times = np.loadtxt(run / "evaluation_times.csv", delimiter=",")
+    assert (times[:, 0].tolist(), (np.diff(times[:, 1]) > 0).all()) == (evaluated, True)
+    assert [path.name for path in run.parent.iterdir()] == [run.name]
+
+
+@pytest.mark.parametrize(
+    ("mishap", "send", "status", "says"),
+    [
+        ("hang", lambda process: os.killpg(process.pid, signal.SIGINT), 0, "To go on"),
+        ("hang", lambda process: process.terminate(), 143, "To go on"),
+        ("die", None, 1, "worker process died"),
+    ],
+    ids=["Ctrl-C", "SIGTERM", "dead worker"],
+)
+def test_a_stuck_or_dead_worker_ends_in_a_save_and_leaves_no_process(mishap, send, status, says, tmp_path):
+    arguments = flags(tmp_path, "--vec-env", "subproc", params="n_envs:2")
+    with started(arguments, f"{mishap} 13") as process:
+        assert any("mishap" in line for line in process.stdout)
+        workers = psutil.Process(process.pid).children(recursive=True)
+        if send:
+            send(process)
+        output = process.communicate(timeout=120)[0]
+        assert (process.returncode, says in output, "Traceback" in output) == (status, True, False), output
+        assert [w for w in psutil.wait_procs(workers, timeout=20)[1] if w.status() != psutil.STATUS_ZOMBIE] == []
+    assert newest(run_in(tmp_path), 2).num_timesteps == 24
+    main(["train", "--resume", str(run_in(tmp_path)), "--vec-env", "dummy"])
+    assert_finished(run_in(tmp_path), 2)
+
+
+def test_after_a_kill_the_logs_go_on_from_the_checkpoint_in_the_same_tensorboard_run(tmp_path):
+    arguments = flags(tmp_path / "logs", "--save-freq", 12, "-tb", tmp_path / "board", "--video-freq", -1)
+    with started(arguments, "hang 34") as process:
+        assert any("mishap" in line for line in process.stdout)
+        with pytest.raises(SystemExit, match="Another process is training"):
+            main(["train", "--resume", str(run_in(tmp_path / "logs"))])
+        process.kill()
+    run = run_in(tmp_path / "logs")
+    assert newest(run).num_timesteps == 24
+    (tmp_path / "board" / ENV / "Dreamer_2").mkdir()  # somebody else's, and later
+    main(["train", *arguments, "--resume", str(run)])
+    assert_finished(run)
+    _, lengths, times = np.loadtxt(run / "0.monitor.csv", delimiter=",", skiprows=2).T
+    assert (lengths.tolist(), (np.diff(times) > 0).all()) == ([5] * 11, True)  # 4 are from before step 24
+    board = EventAccumulator(str(tmp_path / "board" / ENV / "Dreamer_1")).Reload()
+    assert [event.step for event in board.Scalars("eval/mean_reward")] == list(range(10, 61, 10))
+    assert list((tmp_path / "board" / ENV / "Dreamer_2").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("mishap", "error", "step"),
+    [("raise 28", RuntimeError, 27), ("sigterm 28", SystemExit, 27), ("sigterm-in-evaluation 8", SystemExit, 20)],
+)
+def test_a_run_stopped_in_its_own_process_resumes_with_its_statistics(mishap, error, step, tmp_path, monkeypatch):
+    monkeypatch.setenv("MISHAP", mishap)
+    with pytest.raises(error):
+        main(["train", *flags(tmp_path, params="normalize:True learning_rate:lin_0.001")])
+    monkeypatch.delenv("MISHAP")
+    run = run_in(tmp_path)
+    assert Dreamer.load(run / f"{ENV}.zip").num_timesteps == step
+    main(["train", "--resume", str(shutil.move(run.parent, tmp_path / "moved") / run.name)])
+    assert_finished(run := tmp_path / "moved" / run.name)
+    assert newest(run)._current_progress_remaining == 0
+    statistics = VecNormalize.load(run / ENV / "vecnormalize.pkl", make_vec_env(ENV)).obs_rms
+    assert round(statistics.count) == 62  # each step, and two resets
+
+
+def test_a_signal_during_an_update_waits_for_it(tmp_path, monkeypatch):
+    train = Dreamer.train
+
+    def signalled(model, *arguments):
+        if model.num_timesteps == 18:
+            os.kill(os.getpid(), signal.SIGTERM)
+        train(model, *arguments)
+
+    monkeypatch.setattr(Dreamer, "train", signalled)
+    with pytest.raises(SystemExit, match="143"):
+        main(["train", *flags(tmp_path)])
+    model = newest(run_in(tmp_path))
+    assert (model.num_timesteps, model._n_updates, model.optimizers.applied) == (18, 1, 1)
+
+
+@pytest.fixture
+def stopped(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("MISHAP", "raise 45")
+        with pytest.raises(RuntimeError):
+            main(["train", *flags(tmp_path, "--save-freq", 8)])
+    return run_in(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["agent.zip", "state.json", "rows"])
+def test_old_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(name, stopped):
+    older, newer, replay = sorted((stopped / "checkpoints").iterdir())
+    assert (older.name, newer.name) == ("000005", "000006")
+    last_rows = replay / json.loads((newer / "state.json").read_text())["replay"]["rows"][-1]["file"]
+    os.truncate(last_rows if name == "rows" else newer / name, 100)
+    with pytest.warns(UserWarning, match="Going back to checkpoint 000005"):
+        main(["train", "--resume", str(stopped)])
+    assert_finished(stopped)
+    assert len(list((stopped / "checkpoints").iterdir())) == 2
+
+
+def test_a_finished_run_stays_as_it_is_unless_its_budget_is_raised(stopped):
+    for _ in range(2):
+        main(["train", "--resume", str(stopped)])
+        assert_finished(stopped)
+    main(["train", "--resume", str(stopped), "-n", "80"])
+    assert_finished(stopped, steps=80)
+
+
+def test_a_run_killed_before_its_first_checkpoint_starts_again_but_saved_agents_are_never_replaced(stopped):
+    shutil.rmtree(stopped / "checkpoints")
+    with pytest.raises(SystemExit, match=r"has no checkpoint.*-i"):
+        main(["train", "--resume", str(stopped)])
+    for agent in stopped.glob("*.zip"):
+        agent.unlink()
+    main(["train", "--resume", str(stopped)])
+    assert_finished(stopped)
+
+
+def test_what_cannot_be_resumed_is_refused_and_left_as_it_is(stopped):
+    def refused(message, folder=stopped, *more):
+        before = {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
+        with pytest.raises(SystemExit, match=message):
+            main(["train", "--resume", str(folder), *more])
+        assert {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()} == before
+
+    refused(f"is none. Name one such as {re.escape(str(stopped))}", stopped.parent)
+    refused("has seed=1, not 2", stopped, "--seed", "2")
+    refused("keeps its settings", stopped, "-params", "gamma:0.5")
+    (stopped / "checkpoints" / "000006" / "state.json").write_text('{"format_version": 2}')
+    refused("newer release")
+    shutil.rmtree(stopped / "checkpoints" / "000006")
+    shutil.rmtree(stopped / "checkpoints" / "replay")
+    refused(r"No checkpoint can be resumed.*\.npz is missing")
