@@ -52,9 +52,10 @@ class DreamerManager(ExperimentManager):
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         """Build envs as the zoo does, but with ``make_env`` at the bottom and the entry's ``env_kwargs`` for it."""
-        # The zoo does not pass a YAML entry's env_kwargs on to evaluation.
+        if hasattr(self, "run"):
+            self.env_kwargs = self.run.with_statistics(self.env_kwargs)
         changes = self._eval_env_kwargs_args or {}
-        self.eval_env_kwargs = {**self.env_kwargs, **changes}
+        self.eval_env_kwargs = {**self.env_kwargs, **changes}  # the zoo leaves an entry's out of evaluation
         places = {**self.experiment.env_places, **dict.fromkeys(changes if eval_env else (), "--eval-env-kwargs")}
         maker = vec_env_maker(self.experiment.env_id, self.algo, self.args.gym_packages, self.appends_to_monitor)
         with blaming_env_kwargs(self.experiment.env_id, places), replaced(rl_zoo3.exp_manager, make_vec_env=maker):
@@ -71,7 +72,7 @@ class DreamerManager(ExperimentManager):
     def rehearse(self) -> int:
         """Check that the env can be built and that the algorithm takes it. Give the frames in an agent step."""
         with redirect_stdout(io.StringIO()), self._blaming_agent(), closing(self.prepare_arguments()) as env:
-            ALGOS[self.algo](env=env, device="cpu", _init_setup_model=False, **self._hyperparams)  # type: ignore[call-arg]
+            ALGOS[self.algo](env=env, device=self.args.device, _init_setup_model=False, **self._hyperparams)  # type: ignore[call-arg]
             return frames_per_step(env)
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:

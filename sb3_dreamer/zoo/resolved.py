@@ -61,8 +61,8 @@ def entry_text(env_id: str, entry: Mapping[str, Any], comment: str) -> str:
 
 def _scaled(rate: Any, ratio: float) -> float | str | None:
     if isinstance(rate, str):
-        return f"lin_{ratio * float(rate.removeprefix('lin_'))}"
-    return None if callable(rate) else ratio * rate
+        return f"lin_{_scaled(float(rate.removeprefix('lin_')), ratio)}"
+    return None if callable(rate) else float(f"{ratio * rate:.12g}")
 
 
 def _plain(value: Any, spell: Callable[[Any], Any]) -> Any:

@@ -93,6 +93,12 @@ class RunFolder:
             checkpoint = max((int(name[1]) for name in names if name), default=0)
         return self.path / (f"{self.env_name}.zip" if checkpoint is None else f"rl_model_{checkpoint}_steps.zip")
 
+    def with_statistics(self, env_kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Have ``make_env`` keep what ``normalize_steps`` measures in this run, unless a file is named already."""
+        if not env_kwargs.get("normalize_steps") or env_kwargs.get("statistics_file"):
+            return env_kwargs
+        return {**env_kwargs, "statistics_file": str(self.details / "observation_statistics.json")}
+
     def flags(self) -> dict[str, Any]:
         """Read the flags that the run was started with."""
         return self._read_zoos("args.yml")

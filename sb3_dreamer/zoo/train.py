@@ -88,6 +88,8 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise DreamerError(f"--seed must be below 2**32, not {args.seed}.")
     if args.optimize_hyperparameters and args.trained_agent:
         raise DreamerError("-optimize trains each trial from scratch, so it cannot continue an agent. Leave out -i.")
+    if args.trained_agent and (fixed := sorted({"policy", "policy_kwargs"} & {*(args.hyperparams or ())})):
+        raise DreamerError(f"-params: an agent from -i keeps its {fixed[0]}. Leave that out, or train a new agent.")
     if args.track:
         with blaming("--track needs `pip install wandb`"):
             import wandb  # noqa: F401

@@ -61,7 +61,7 @@ def rebuild_env(run: RunFolder, args: argparse.Namespace, log_dir: str | None = 
         replaced(rl_zoo3.utils, make_vec_env=vec_env_maker(env_id, args.algo, args.gym_packages)),
     ):
         return rl_zoo3.utils.create_test_env(
-            env_id, args.n_envs, statistics, args.seed, log_dir, False, entry, env_kwargs | changes
+            env_id, args.n_envs, statistics, args.seed, log_dir, False, entry, run.with_statistics(env_kwargs) | changes
         )
 
 

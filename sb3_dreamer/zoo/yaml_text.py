@@ -139,6 +139,10 @@ def _syntax_message(error: yaml.MarkedYAMLError, source: str) -> str:
     place = _place(source, error.problem_mark or error.context_mark)
     if "'\\t'" in str(error.problem):
         return f"{place}: YAML allows no tab here. Use spaces."
+    mark = error.problem_mark
+    nearby = (mark.buffer or "").splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+    if "\xa0" in "".join(nearby):
+        return f"{place}: this line or the one before has a no-break space, as pasted from the web. Retype its spaces."
     context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
     return f"{place}: invalid YAML{context}: {error.problem}."
 

@@ -129,6 +129,7 @@ def test_text_that_looks_like_a_number_stays_text_when_written():
         ("Pendulum-v1", "CartPole-v1", "no entry for 'Pendulum-v1' and no `default`. The nearest is 'CartPole-v1'"),
         ("scale_returns", "horizon", "mine.yml:6: duplicate key 'horizon', first on line 5"),
         ("  horizon", "\thorizon", "mine.yml:5: YAML allows no tab here"),
+        ("horizon: 10", "horizon:\xa010", "has a no-break space"),
         ("  horizon", "   horizon", "mine.yml:5: invalid YAML"),
         ("horizon: 10", "horizon: ten", "mine.yml:5: horizon must be a whole number, not 'ten'"),
         ("horizon: 10", "horizon: 2.5", "mine.yml:5: horizon must be a whole number, not 2.5"),
@@ -187,6 +188,8 @@ def test_a_bad_file_ends_in_one_line_with_its_place(old, new, message):
         ("train -conf mine", "mine is no config file"),
         ("train --gym-packages nowhere", "--gym-packages nowhere: ModuleNotFoundError"),
         ("train -i agent.zip", "'agent.zip' is none"),
+        ("train -i agent.zip -params policy:dmc", "an agent from -i keeps its policy"),
+        ("train --device gpu", "device"),
         ("train --eval-episodes 0", "--eval-episodes must be at least 1"),
     ],
 )

@@ -94,6 +94,17 @@ def test_a_damaged_model_and_a_run_from_a_newer_release_are_named():
     assert "newer release" in refusal(f"enjoy {RUN}")
 
 
+def test_a_run_folder_of_the_first_release_still_opens():
+    """Never write this folder again."""
+    released = Path(shutil.copytree(Path(__file__).parent / "released_run", "old/a2c/Clock-v0_1"))
+    evaluated = np.load(released / "evaluations.npz")["results"].item()
+    assert returns(run(f"enjoy {released} --no-render -n 5 --load-best")) == pytest.approx([evaluated], abs=0.01)
+    assert f"a2c (1 run): {evaluated:.1f} at 20 env frames" in run("plot -f old")
+    run(f"train -i {released}/best_model.zip -f old -n 10 --eval-freq 10")
+    assert "at 40 env frames" in run("plot -f old")
+    assert "minutes" in run("plot -f old -x time")
+
+
 @pytest.mark.parametrize("command", ["", "train", "enjoy", "record", "plot"])
 def test_help_names_the_flags_and_their_units(command, capsys):
     if not command:

@@ -1,0 +1,94 @@
+!!python/object/apply:collections.OrderedDict
+- - - algo
+    - a2c
+  - - conf_file
+    - null
+  - - device
+    - auto
+  - - dry_run
+    - false
+  - - env
+    - Clock-v0
+  - - env_kwargs
+    - action_repeat: 2
+      pay: 1000.0
+  - - eval_env_kwargs
+    - null
+  - - eval_episodes
+    - 1
+  - - eval_freq
+    - 10
+  - - gym_packages
+    - - tests.zoo.commands
+  - - hyperparams
+    - policy_kwargs:
+        net_arch:
+        - 2
+  - - log_folder
+    - fix
+  - - log_interval
+    - -1
+  - - max_total_trials
+    - null
+  - - n_eval_envs
+    - 1
+  - - n_evaluations
+    - 6
+  - - n_jobs
+    - 1
+  - - n_startup_trials
+    - 10
+  - - n_timesteps
+    - 10
+  - - n_trials
+    - 500
+  - - no_optim_plots
+    - false
+  - - num_threads
+    - -1
+  - - optimization_log_path
+    - null
+  - - optimize_hyperparameters
+    - false
+  - - progress
+    - false
+  - - pruner
+    - median
+  - - sampler
+    - tpe
+  - - save_freq
+    - -1
+  - - save_replay_buffer
+    - false
+  - - seed
+    - 1
+  - - storage
+    - null
+  - - study_name
+    - null
+  - - tensorboard_log
+    - ''
+  - - track
+    - false
+  - - trained_agent
+    - ''
+  - - trial_id
+    - null
+  - - truncate_last_trajectory
+    - true
+  - - uuid
+    - false
+  - - vec_env
+    - dummy
+  - - verbose
+    - 0
+  - - video_freq
+    - 100000
+  - - wandb_entity
+    - null
+  - - wandb_group
+    - null
+  - - wandb_project_name
+    - sb3
+  - - wandb_tags
+    - []
