@@ -3,6 +3,7 @@
 import copy
 import csv
 import io
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ class StudyManager(DreamerManager):
         if self.max_total_trials is not None:
             n_trials = max(self.max_total_trials - len(study.get_trials(states=_COUNTED)), 0)
             callbacks.append(optuna.study.MaxTrialsCallback(self.max_total_trials, _COUNTED))
+        logging.getLogger("optuna.study._optimize").addFilter(_has_no_interruption)
         with suppress(KeyboardInterrupt):
             study.optimize(self._run_trial, n_trials, n_jobs=self.n_jobs, callbacks=callbacks)
         self._write_results(study, folder)
@@ -129,6 +131,11 @@ class StudyManager(DreamerManager):
             entry = self.experiment.but(HYPERPARAMS_CONVERTER[self.algo](best.params) | self._pinned).entry
             comment = f"--algo {self.algo}. Trial {best.number} of {study.study_name!a}: mean return {best.value:.2f}."
             _replace_file(folder / "best.yml", entry_text(self.experiment.env_id, entry, comment))
+
+
+def _has_no_interruption(record: logging.LogRecord) -> bool:
+    """Optuna would log Ctrl-C with a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], KeyboardInterrupt))
 
 
 def _replace_file(path: Path, text: str) -> None:

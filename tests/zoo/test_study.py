@@ -84,7 +84,9 @@ def test_a_trial_that_runs_out_of_memory_ends_alone_but_a_bug_ends_the_study():
 
 def test_ctrl_c_ends_a_study_cleanly_and_it_goes_on_later():
     study = queue({}, {"horizon": 104})
-    assert "Trial 0 of 2 is the best" in finish(start(f"{MISHAPS} --n-trials 5"))
+    output, errors = start(f"{MISHAPS} --n-trials 5").communicate()
+    assert "Trial 0 of 2 is the best" in output
+    assert "Traceback" not in errors
     run(f"{MISHAPS} --max-total-trials 2")
     assert [trial.state.name for trial in study.trials] == ["COMPLETE", "FAIL", "COMPLETE"]
 
