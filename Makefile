@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test lint benchmark gpu
+.PHONY: install train test lint benchmark gpu test-pinned
 
 install: $(INSTALLED)
 
@@ -19,6 +19,17 @@ train: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# These suites need an older MuJoCo or protobuf, so each gets an environment of its own.
+PINNED ?= brax fetch unity
+test-pinned: $(PINNED:%=.venv-%/.installed)
+	for suite in $(PINNED); do .venv-$$suite/bin/pytest tests/envs/pinned/core.py tests/envs/pinned/$$suite.py || exit; done
+
+.venv-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --editable ".[$*]" pytest
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

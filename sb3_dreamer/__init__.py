@@ -2,7 +2,7 @@
 
 from sb3_dreamer.callbacks import ProfilerCallback, VideoCallback
 from sb3_dreamer.dreamer import Dreamer
-from sb3_dreamer.envs.make import make_env
+from sb3_dreamer.envs.make import make_brax_vec_env, make_env
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
@@ -15,5 +15,6 @@ __all__ = [
     "ProfilerCallback",
     "SequenceReplayBuffer",
     "VideoCallback",
+    "make_brax_vec_env",
     "make_env",
 ]

@@ -1,90 +1,198 @@
-"""One way to build an env from its id."""
+"""One way to build an env."""
 
-import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import load_env_creator
-from gymnasium.wrappers import RepeatAction
+from gymnasium.wrappers import FrameStackObservation, TimeLimit, TransformReward
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from sb3_dreamer.config.validation import Number
-from sb3_dreamer.envs import dm_control
-from sb3_dreamer.envs.rendering import prepare_mujoco
-from sb3_dreamer.envs.wrappers import PixelObservation
-from sb3_dreamer.errors import DreamerError, unknown_name
+from sb3_dreamer.envs.camera import replace_renderer
+from sb3_dreamer.envs.normalization import normalized
+from sb3_dreamer.envs.observations import FlattenToDict, MaxOfTwoFrames, PixelObservation, is_nested, is_picture
+from sb3_dreamer.envs.options import Options, Request, Size, as_path, as_size
+from sb3_dreamer.envs.suites import GYMNASIUM, register_env, suite_of
+from sb3_dreamer.envs.wrappers import RandomNoops, RepeatAction, RescaleAction
+from sb3_dreamer.errors import DreamerError, UnknownArgumentError, unknown_name
 
-_COUNT = Number(1, whole=True)
+__all__ = ["make_brax_vec_env", "make_env", "register_env"]
 
 
 def make_env(
-    id: str,
+    id: str | gym.Env,
     *,
     pixels: bool = False,
     action_repeat: int | None = None,
-    image_size: int = 64,
+    image_size: int | Sequence[int] = 64,
     seed: int | None = None,
+    keep_state: bool = False,
+    center_crop: int | Sequence[int] | None = None,
+    grayscale: bool = False,
+    fast_render: bool = False,
+    frame_stack: int = 1,
+    time_limit: int | None = None,
+    noop_max: int | None = None,
+    rescale_action: bool = False,
+    reward_scale: float = 1.0,
+    reward_shift: float = 0.0,
+    normalize_steps: int = 0,
+    statistics_file: str | Path | None = None,
     **kwargs: Any,
 ) -> gym.Env:
-    """Build a plain Gymnasium env under its suite's benchmark protocol.
+    """Build a plain Gymnasium env under its suite's benchmark protocol. ``None`` means "as in the protocol".
 
-    :param id: A Gymnasium id, such as ``"Pendulum-v1"`` or ``"dm_control/walker-walk-v0"``
-    :param pixels: Observe an RGB rendering and nothing else
-    :param action_repeat: Frames in one agent step, whose rewards are summed. ``None`` is 2 for DeepMind Control and
-        1 elsewhere
-    :param image_size: Height and width of the rendering
+    :param id: An id, such as ``"Pendulum-v1"`` or ``"dm_control/walker-walk-v0"``, or an env to apply the options to
+    :param pixels: Observe one picture: the env's own, or else a rendering. Always on for Atari and Crafter
+    :param action_repeat: Frames in one agent step, whose rewards are summed
+    :param image_size: The picture's side, or its height and width
     :param seed: Seeds the env and its action space
+    :param keep_state: Observe a Dict of the picture, under ``"pixels"``, and the state
+    :param center_crop: The side, or height and width, to keep of the resized picture
+    :param grayscale: Give the picture one channel
+    :param fast_render: Have MuJoCo leave out shadows, reflections and anti-aliasing
+    :param frame_stack: Observe this many of the latest observations, along a new first axis
+    :param time_limit: Frames after which an episode is truncated
+    :param noop_max: Begin each episode with 0 to this many frames of the zero action
+    :param rescale_action: Offer actions in [-1, 1]
+    :param reward_scale: Multiplies each agent step's reward
+    :param reward_shift: Is then added to it
+    :param normalize_steps: Standardise observations of floats by what this many random steps show
+    :param statistics_file: Where those statistics are read from, or written to if the file does not exist
     :param kwargs: Passed to ``gymnasium.make``
     :return: The env
     """
-    image_size = _COUNT.check("image_size", image_size)
-    id = register_env(id)
-    is_dm_control = id.startswith(dm_control.PREFIX)
-    if action_repeat is None:
-        action_repeat = dm_control.ACTION_REPEAT if is_dm_control else 1
-    repeat: int = _COUNT.check("action_repeat", action_repeat)
-
-    env = (
-        dm_control.make(id, image_size if pixels else None, **kwargs) if is_dm_control else _make(id, pixels, **kwargs)
+    if not isinstance(id, str | gym.Env):
+        raise DreamerError(f"make_env takes an id or a gymnasium.Env, not a {type(id).__name__}.")
+    if isinstance(id, str):
+        id = register_env(id)
+    suite = suite_of(id) if isinstance(id, str) else GYMNASIUM
+    protocol = {"action_repeat": 1, "time_limit": None, "noop_max": 0, **suite.protocol}
+    options = Options(
+        pixels=pixels or (protocol.get("pixels", False) and kwargs.get("obs_type") != "ram"),
+        keep_state=keep_state,
+        grayscale=grayscale,
+        fast_render=fast_render,
+        frame_stack=frame_stack,
+        action_repeat=protocol["action_repeat"] if action_repeat is None else action_repeat,
+        time_limit=protocol["time_limit"] if time_limit is None else time_limit,
+        noop_max=protocol["noop_max"] if noop_max is None else noop_max,
+        rescale_action=rescale_action,
+        reward_scale=reward_scale,
+        reward_shift=reward_shift,
+        normalize_steps=normalize_steps,
     )
-    if repeat > 1:
-        env = RepeatAction(env, repeat)
-    if pixels:
-        if env.render_mode != "rgb_array":
-            env.close()
-            raise DreamerError(f"pixels=True needs render_mode='rgb_array', and {id} has {env.render_mode!r}.")
-        env = PixelObservation(env, image_size)  # outside the repeat, so that skipped frames are not drawn
-    if seed is not None:
-        env.reset(seed=seed)
-        env.action_space.seed(seed)
+    size, crop = _picture_sizes(options, image_size, center_crop)
+    seed = Number(0, 2**32 - 1, whole=True, or_none=True).check("seed", seed)
+    statistics = None if statistics_file is None else as_path("statistics_file", statistics_file)
+
+    if isinstance(id, str):
+        request = Request(id, size, options.fast_render, options.time_limit is not None, seed)
+        env = suite.load(id).make(request, **kwargs)
+    elif kwargs:
+        raise UnknownArgumentError(unknown_name("option for an env object", next(iter(kwargs)), Options.names()))
+    else:
+        env = id
+    with _closed_on_failure(env):
+        draws_with_mujoco = (isinstance(id, str) or size) and replace_renderer(env, size, options.fast_render)
+        if options.fast_render and not (draws_with_mujoco or suite.draws_with_mujoco):
+            raise DreamerError(f"fast_render=True is for the suites that MuJoCo draws, and {env.unwrapped} is in none.")
+        env = _with_agent_steps(env, options, suite.flickers)
+        if is_nested(env.observation_space):
+            env = FlattenToDict(env)
+        if size and crop:
+            env = _with_pixels(env, size, crop, options)  # outside the repeat, so that skipped frames are not drawn
+        if options.normalize_steps or statistics:
+            env = normalized(env, options.normalize_steps, statistics)
+        if options.frame_stack > 1:
+            env = FrameStackObservation(env, options.frame_stack)
+        if seed is not None:
+            env.reset(seed=seed)
+            env.action_space.seed(seed)
     return env
 
 
-def register_env(env_id: str) -> str:
-    """Import whatever registers ``env_id``, and give the id as Gymnasium's registry has it."""
-    if not isinstance(env_id, str):
-        raise DreamerError(
-            f"An env id is a string, not a {type(env_id).__name__}. Pass an env object to Dreamer itself."
-        )
-    module, _, name = env_id.rpartition(":")
-    if name.startswith(dm_control.PREFIX):
-        dm_control.register()
-    if module:
-        importlib.import_module(module)
-    versions = [spec for spec in gym.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
-    if not versions:
-        dm_control.register()  # its ids may be the nearest
-        raise DreamerError(unknown_name("env id", name, gym.registry))
-    return max(versions, key=lambda spec: spec.version or 0).id
+def make_brax_vec_env(
+    id: str,
+    n_envs: int,
+    *,
+    pixels: bool = False,
+    action_repeat: int = 1,
+    image_size: int | Sequence[int] = 64,
+    seed: int | None = None,
+    fast_render: bool = False,
+    time_limit: int = 1000,
+    **kwargs: Any,
+) -> VecEnv:
+    """Build an SB3 VecEnv that steps ``n_envs`` copies of a Brax task in one call, and reports their episodes.
+
+    The options are those of :func:`make_env`, and ``kwargs``, such as ``backend``, go to the task.
+    """
+    n_envs = Number(1, whole=True).check("n_envs", n_envs)
+    options = Options(pixels=pixels, fast_render=fast_render, action_repeat=action_repeat, time_limit=time_limit)
+    if not (isinstance(id, str) and id.startswith("brax/")):
+        raise DreamerError(f"{id!r} is no Brax id, such as 'brax/ant-v0'. Use SB3's make_vec_env over make_env.")
+    if single_only := sorted({*kwargs} & {*Options.names(), "center_crop", "statistics_file"}):
+        raise DreamerError(f"A batch of Brax envs has no {single_only[0]}. Use a VecEnv wrapper, or make_env.")
+    env = make_env(id, pixels=pixels, image_size=image_size, fast_render=fast_render, **kwargs)
+    from sb3_dreamer.envs.brax_vec_env import BraxVecEnv
+
+    task: Any = env.unwrapped
+    pixel_space = env.observation_space if pixels else None
+    batch = BraxVecEnv(task, n_envs, options.action_repeat, options.time_limit or 1000, pixel_space)
+    if seed is not None:
+        batch.seed(seed)
+        batch.action_space.seed(seed)
+    return VecMonitor(batch)
 
 
-def _make(env_id: str, pixels: bool, **kwargs: Any) -> gym.Env:
-    creator: Any = gym.spec(env_id).entry_point
-    if isinstance(creator, str):
-        if pixels and "mujoco" in creator:
-            prepare_mujoco()
-        creator = load_env_creator(creator)
-    # As SB3 does with an id, be ready to record. A factory function shows no metadata, so it is asked only if need be.
-    metadata = getattr(creator, "metadata", None)
-    if "rgb_array" in metadata.get("render_modes", ()) if isinstance(metadata, dict) else pixels:
-        kwargs.setdefault("render_mode", "rgb_array")
-    return gym.make(env_id, **kwargs)
+def _picture_sizes(options: Options, image_size: Any, center_crop: Any) -> tuple[Size | None, Size | None]:
+    size = as_size("image_size", image_size)
+    crop = size if center_crop is None else as_size("center_crop", center_crop)
+    if crop[0] > size[0] or crop[1] > size[1]:
+        raise DreamerError(f"center_crop {crop} is cut from the resized picture, so it must fit in image_size {size}.")
+    if options.pixels:
+        return size, crop
+    given = {name: getattr(options, name) for name in ("keep_state", "grayscale", "fast_render")}
+    for name, is_given in {**given, "image_size": size != (64, 64), "center_crop": center_crop}.items():
+        if is_given:
+            raise DreamerError(f"{name} applies to a picture. Add pixels=True, or leave it out.")
+    return None, None
+
+
+def _with_agent_steps(env: gym.Env, options: Options, flickers: bool) -> gym.Env:
+    """Turn frames into agent steps. The order keeps no-ops out of the time limit, and the limit in frames."""
+    if options.noop_max:
+        env = RandomNoops(env, options.noop_max)
+    if options.time_limit:
+        env = TimeLimit(env, options.time_limit)
+    if flickers and is_picture(env.observation_space):
+        env = MaxOfTwoFrames(env)
+    if options.action_repeat > 1:
+        env = RepeatAction(env, options.action_repeat)
+    if options.rescale_action:
+        env = RescaleAction(env)
+    if (options.reward_scale, options.reward_shift) != (1, 0):
+        env = TransformReward(env, lambda reward: float(reward) * options.reward_scale + options.reward_shift)
+    return env
+
+
+def _with_pixels(env: gym.Env, size: Size, crop: Size, options: Options) -> gym.Env:
+    env = PixelObservation(env, size, crop, options.grayscale, options.keep_state)
+    if env.renders:
+        try:
+            env.reset()  # draws a frame, so that a failure shows now and not in a worker's first episode
+        except gym.error.DependencyNotInstalled as error:
+            raise DreamerError(f"{env.unwrapped} cannot render: {error}") from error
+    return env
+
+
+@contextmanager
+def _closed_on_failure(env: gym.Env) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        env.close()  # it may have started a simulator
+        raise

@@ -1,11 +1,13 @@
-"""The wrappers that Gymnasium and SB3 lack."""
+"""Wrappers that change how an env is stepped and reset, where Gymnasium and SB3 have none that fits."""
 
 import copy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
-from PIL import Image
+from gymnasium import spaces, wrappers
+
+from sb3_dreamer.errors import DreamerError
 
 
 class CopyFinalObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -26,17 +28,58 @@ class CopyFinalObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
         )
 
 
-class PixelObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """Replaces the observation by a square rendering. Gymnasium's resizing wrapper would need OpenCV."""
+class RepeatAction(wrappers.RepeatAction):
+    """Also states the frame rate of a video with one frame for each agent step."""
 
-    def __init__(self, env: gym.Env, size: int) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self, size=size)
+    def __init__(self, env: gym.Env, num_repeats: int) -> None:
+        super().__init__(env, num_repeats)
+        if env.metadata.get("render_fps"):
+            self.metadata = {**env.metadata, "render_fps": env.metadata["render_fps"] / num_repeats}
+
+
+class RescaleAction(wrappers.RescaleAction):
+    """Offers actions in [-1, 1], and reports an executed ``info["action"]`` on that scale too."""
+
+    def __init__(self, env: gym.Env) -> None:
+        space = env.action_space
+        if not (isinstance(space, spaces.Box) and space.is_bounded() and np.issubdtype(space.dtype, np.floating)):
+            raise DreamerError(f"rescale_action=True needs a bounded Box of floats, and the action space is {space}.")
+        gym.utils.RecordConstructorArgs.__init__(self)
+        super().__init__(env, np.float32(-1), np.float32(1))
+        self._inner = space
+
+    def action(self, action: Any) -> np.ndarray:
+        inner = self._inner
+        return np.clip(super().action(action), inner.low, inner.high).astype(inner.dtype)  # rounding can overshoot
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = super().step(action)
+        if "action" in info:
+            inner = self._inner
+            share = (np.reshape(info["action"], inner.shape) - inner.low) / (inner.high - inner.low)
+            info = {**info, "action": (2 * share - 1).astype(inner.dtype)}
+        return observation, reward, terminated, truncated, info
+
+
+class RandomNoops(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Begins each episode with 0 to ``most`` frames of the zero action. SB3's is for Atari only, and never draws 0."""
+
+    def __init__(self, env: gym.Env, most: int) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, most=most)
         super().__init__(env)
-        self._size = size, size
-        self.observation_space = gym.spaces.Box(0, 255, (*self._size, 3), np.uint8)
+        space = env.action_space
+        self._noop = np.zeros(space.shape or (), space.dtype)[()]
+        if not space.contains(self._noop):
+            raise DreamerError(f"noop_max needs an action space that holds the zero action, and {space} does not.")
+        self._most, self._rng = most, np.random.default_rng()
 
-    def observation(self, observation: Any) -> np.ndarray:
-        frame = np.ascontiguousarray(self.env.render())
-        if frame.shape[:2] == self._size:
-            return frame
-        return np.array(Image.fromarray(frame).resize(self._size, Image.Resampling.BILINEAR))
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._rng = np.random.default_rng(seed).spawn(1)[0]  # independent of the env's, which has the same seed
+        observation, info = self.env.reset(seed=seed, options=options)
+        for _ in range(self._rng.integers(self._most + 1)):
+            observation, _, terminated, truncated, latest = self.env.step(self._noop)
+            info = {**info, **latest}
+            if terminated or truncated:
+                observation, info = self.env.reset(options=options)
+        return observation, info

@@ -62,7 +62,7 @@ def check_observation_space(space: spaces.Space) -> None:
         if not isinstance(entry, (spaces.Box, *DISCRETE_SPACES)):
             raise DreamerError(
                 f"{place} is a {type(entry).__name__}. Dreamer takes Box, Discrete, MultiDiscrete, MultiBinary, "
-                "or one flat Dict of these. Wrap the env in gymnasium.wrappers.FlattenObservation, "
+                "or one flat Dict of these. Flatten it with make_env(env) or gymnasium.wrappers.FlattenObservation, "
                 "or drop the entry with gymnasium.wrappers.FilterObservation."
             )
         if is_image(entry) and (
