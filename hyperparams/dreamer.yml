@@ -82,16 +82,83 @@ dm_control/swimmer-swimmer15-v0: *dmc
 # These two have no time limit of their own.
 dm_control/lqr-lqr_2_1-v0: &lqr
   <<: *dmc
-  env_kwargs: {max_episode_steps: 1000}
+  env_kwargs: {time_limit: 1000}
 dm_control/lqr-lqr_6_2-v0: *lqr
 
-# DreamerV2's Atari settings (Hafner et al. 2020). The env needs ale-py and OpenCV.
+# The entries from here to Atari's are starting points, and have not been tuned.
+LunarLander-v3: &general
+  policy: MlpPolicy
+  n_timesteps: 500000
+BipedalWalker-v3: *general
+HalfCheetah-v5: *general
+Hopper-v5: *general
+Walker2d-v5: *general
+Ant-v5: *general
+PointMaze_UMaze-v3: *general
+AntMaze_UMaze-v5: *general
+AdroitHandDoor-v1: *general
+FetchReach-v4: *general
+MiniGrid-DoorKey-8x8-v0: *general
+popgym-RepeatPreviousEasy-v0: *general
+
+CarRacing-v3:
+  policy: CnnPolicy
+  n_timesteps: 250000
+  env_kwargs: {pixels: true, action_repeat: 2}
+
+# The benchmark allows a million steps.
+CrafterReward-v1:
+  policy: dreamer-v3
+  n_timesteps: 1000000
+
+brax/inverted_pendulum-v0: *general
+brax/ant-v0:
+  <<: *general
+  env_kwargs: {backend: spring}
+
+# Add `--env-kwargs model:robot.xml reward:my_module:my_reward`.
+MJCF-v0: *general
+
+# Add `--env-kwargs file_name:path/to/build`.
+Unity-v0:
+  <<: *general
+  env_kwargs: {time_scale: 20}
+
+# The 26 games of Atari-100k, whose protocol is make_env's default.
+ALE/Alien-v5: &atari100k
+  policy: atari100k
+  n_timesteps: 100000
+ALE/Amidar-v5: *atari100k
+ALE/Assault-v5: *atari100k
+ALE/Asterix-v5: *atari100k
+ALE/BankHeist-v5: *atari100k
+ALE/BattleZone-v5: *atari100k
+ALE/Boxing-v5: *atari100k
+ALE/Breakout-v5: *atari100k
+ALE/ChopperCommand-v5: *atari100k
+ALE/CrazyClimber-v5: *atari100k
+ALE/DemonAttack-v5: *atari100k
+ALE/Freeway-v5: *atari100k
+ALE/Frostbite-v5: *atari100k
+ALE/Gopher-v5: *atari100k
+ALE/Hero-v5: *atari100k
+ALE/Jamesbond-v5: *atari100k
+ALE/Kangaroo-v5: *atari100k
+ALE/Krull-v5: *atari100k
+ALE/KungFuMaster-v5: *atari100k
+ALE/MsPacman-v5: *atari100k
+ALE/Pong-v5: *atari100k
+ALE/PrivateEye-v5: *atari100k
+ALE/Qbert-v5: *atari100k
+ALE/RoadRunner-v5: *atari100k
+ALE/Seaquest-v5: *atari100k
+ALE/UpNDown-v5: *atari100k
+
+# Any other Atari id: DreamerV2's settings for 200M frames (Hafner et al. 2020).
 atari:
   policy: dreamer-v2
   n_timesteps: 50000000
-  env_kwargs: {frameskip: 1, repeat_action_probability: 0.25}
-  env_wrapper:
-    - gymnasium.wrappers.AtariPreprocessing: {screen_size: 64, grayscale_newaxis: true}
+  env_kwargs: {grayscale: true, repeat_action_probability: 0.25}
   policy_kwargs: {recurrent_size: 600, rssm_width: 600}
   kl_prior_coef: 0.08
   kl_posterior_coef: 0.02

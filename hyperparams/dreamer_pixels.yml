@@ -61,5 +61,5 @@ dm_control/walker-run-v0: *dmc
 # These two have no time limit of their own.
 dm_control/lqr-lqr_2_1-v0: &lqr
   <<: *dmc
-  env_kwargs: {pixels: true, max_episode_steps: 1000}
+  env_kwargs: {pixels: true, time_limit: 1000}
 dm_control/lqr-lqr_6_2-v0: *lqr

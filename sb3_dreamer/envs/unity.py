@@ -1,6 +1,9 @@
 """One agent of a Unity ML-Agents scene."""
 
 import functools
+import itertools
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from sb3_dreamer.envs.options import Request, as_path
 from sb3_dreamer.errors import DreamerError, unknown_name
 
 _PATIENCE = 10_000  # engine steps to wait for an agent's turn
+_ENVS: weakref.WeakSet["UnityEnv"] = weakref.WeakSet()
 
 
 class UnityEnv(gym.Env):
@@ -27,7 +31,8 @@ class UnityEnv(gym.Env):
     :param file_name: The path of a build. With neither this nor ``base_env``, wait for Play in the Editor
     :param base_env: A running ``BaseEnv``, in place of all the arguments that launch one
     :param behavior_name: Needed if the scene has several behaviours
-    :param worker_id: Added to ``base_port``, so that players can run side by side
+    :param worker_id: Added to ``base_port``, so that players can run side by side. The default is the lowest
+        that no open env of this process has
     :param time_scale: Simulated seconds in a real one
     :param quality_level: An index into the project's quality settings
     :param no_graphics: Run with no renderer, which leaves cameras blank
@@ -41,7 +46,7 @@ class UnityEnv(gym.Env):
         file_name: str | Path | None = None,
         base_env: BaseEnv | None = None,
         behavior_name: str | None = None,
-        worker_id: int = 0,
+        worker_id: int | None = None,
         base_port: int | None = None,
         time_scale: float = 20.0,
         quality_level: int | None = None,
@@ -56,10 +61,14 @@ class UnityEnv(gym.Env):
             raise DreamerError(f"There is no Unity build at {self._build!r}. Give file_name the player's executable.")
         if worker_id and not self._build:
             raise DreamerError("The Editor is worker 0. Give file_name a build, or leave worker_id out.")
+        if worker_id is None:
+            taken = {env._worker_id for env in _ENVS if env._build and env._scene is not None} if self._build else set()
+            worker_id = next(number for number in itertools.count() if number not in taken)
+        self._worker_id: int = Number(0, 65_535, whole=True).check("worker_id", worker_id)
         self._connect = functools.partial(
             UnityEnvironment,
             self._build,
-            Number(0, 65_535, whole=True).check("worker_id", worker_id),
+            self._worker_id,
             Number(1, 65_535, whole=True, or_none=True).check("base_port", base_port),
             no_graphics=no_graphics,
         )
@@ -69,6 +78,7 @@ class UnityEnv(gym.Env):
         }
         self._scene: Any = base_env or self._launch(seed)
         self._launch_seed, self._unplayed = seed, True
+        _ENVS.add(self)
         try:
             self._scene.reset()
             self._behavior = self._choose_behavior(behavior_name)
@@ -146,7 +156,7 @@ class UnityEnv(gym.Env):
     def _steps(self) -> tuple[Any, Any]:
         return self._scene.get_steps(self._behavior)
 
-    def _step_until(self, ready: Any) -> None:
+    def _step_until(self, ready: Callable[[], bool]) -> None:
         for _ in range(_PATIENCE):
             if ready():
                 return

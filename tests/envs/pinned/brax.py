@@ -21,8 +21,8 @@ def test_each_back_end_repeats_and_trains(backend, tmp_path):
 
 
 def test_the_single_env_passes_the_checker_and_trains_from_pixels(tmp_path):
-    env = make_env(PENDULUM, pixels=True, image_size=(48, 64), action_repeat=2)
-    assert env.metadata["render_fps"] == pytest.approx(12.5)
+    env = make_env(PENDULUM, pixels=True, image_size=(48, 64), action_repeat=2, backend="spring")
+    assert env.metadata["render_fps"] == pytest.approx(25)
     assert_passes_the_env_checker(env.unwrapped)
     first = env.reset(seed=0)[0]
     moved = [env.step([1.0])[0] for _ in range(2)][-1]
@@ -33,7 +33,7 @@ def test_the_single_env_passes_the_checker_and_trains_from_pixels(tmp_path):
 
 @pytest.mark.parametrize("env_id", [PENDULUM, "brax/fast-v0"])
 def test_a_batch_trains(env_id, tmp_path):
-    options = dict(obs_mode="dict_state") if "fast" in env_id else dict(pixels=True, fast_render=True)
+    options = dict(obs_mode="dict_state") if "fast" in env_id else dict(pixels=True, fast_render=True, backend="spring")
     assert_trains_saves_loads_and_predicts(make_brax_vec_env(env_id, 2, time_limit=4, **options), tmp_path)
 
 
@@ -69,7 +69,9 @@ def test_a_batch_reports_true_endings_and_starts_afresh():
 
 
 def test_a_batch_of_pixels_ends_on_the_final_frame():
-    envs, longer = (make_brax_vec_env(PENDULUM, 2, pixels=True, time_limit=limit, seed=0) for limit in (2, 9))
+    envs, longer = (
+        make_brax_vec_env(PENDULUM, 2, pixels=True, time_limit=limit, seed=0, backend="spring") for limit in (2, 9)
+    )
     assert np.array_equal(envs.reset(), longer.reset())
     for _ in range(2):
         (firsts, _, _, infos), (finals, *_) = (batch.step(np.float32([[0.5], [-0.5]])) for batch in (envs, longer))

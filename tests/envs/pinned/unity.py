@@ -19,6 +19,7 @@ from tests.envs.helpers import (
     assert_trains_saves_loads_and_predicts,
     episode,
 )
+from tests.zoo.commands import TINY, run
 
 PICTURE = np.arange(30 * 40 * 3).reshape(30, 40, 3).astype(np.uint8)
 
@@ -125,6 +126,22 @@ def test_launch_settings_reach_the_one_player_that_is_started(unity):
     assert struct.pack("<ii", 1, 4) in scene.received[0].side_channel
     assert struct.pack("<if", 2, 7.5) in scene.received[0].side_channel
     assert (scene.seed, scene.has_been_closed) == (11, True)
+
+
+def test_envs_that_are_open_together_get_ports_of_their_own(unity):
+    first, second = unity(), unity()
+    first.close()
+    unity().close()
+    second.close()
+    assert sorted(line.split()[-1] for line in unity.log.read_text().splitlines()) == ["5005", "5005", "5006"]
+
+
+def test_the_command_line_trains_and_evaluates_a_build(unity, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unity().close()  # puts the mock in place
+    run(f"train --env Unity-v0 --env-kwargs 'file_name:my game' -n 30 --eval-freq 30 --eval-episodes 1 {TINY}")
+    assert list(tmp_path.rglob("best_model.zip"))
+    assert all(scene.has_been_closed for scene in unity.scenes)
 
 
 def test_a_running_base_env_is_adapted_with_the_mock_unchanged(monkeypatch, tmp_path):
