@@ -79,6 +79,8 @@ class DreamerManager(ExperimentManager):
         """Make the run folder, the envs and the agent. A failure leaves no folder behind."""
         with self._claim_folder() as self.run:
             self.save_path, self.params_path = str(self.run.path), str(self.run.details)
+            if self.continue_training:
+                self.run.inherit_statistics(Path(self.trained_agent))
             with self._blaming_agent():
                 model, saved = super().setup_experiment()  # type: ignore[misc]
             self._start_logs(model)

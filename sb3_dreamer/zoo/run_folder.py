@@ -20,6 +20,7 @@ from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.yaml_text import read_yaml, to_yaml, unplaced
 
 _FORMAT_VERSION = 1
+_STATISTICS = "observation_statistics.json"
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,14 @@ class RunFolder:
         """Have ``make_env`` keep what ``normalize_steps`` measures in this run, unless a file is named already."""
         if not env_kwargs.get("normalize_steps") or env_kwargs.get("statistics_file"):
             return env_kwargs
-        return {**env_kwargs, "statistics_file": str(self.details / "observation_statistics.json")}
+        return {**env_kwargs, "statistics_file": str(self.details / _STATISTICS)}
+
+    def inherit_statistics(self, agent: Path) -> None:
+        """Take over those of the run that trained ``agent``, since measuring again may give others."""
+        earlier = self.at(agent.parent)
+        if earlier and (earlier.details / _STATISTICS).exists() and not (self.details / _STATISTICS).exists():
+            self.details.mkdir(exist_ok=True)
+            shutil.copy(earlier.details / _STATISTICS, self.details)
 
     def flags(self) -> dict[str, Any]:
         """Read the flags that the run was started with."""

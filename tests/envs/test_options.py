@@ -13,6 +13,7 @@ from tests.envs.helpers import (
     assert_trains_saves_loads_and_predicts,
     episode,
 )
+from tests.helpers import rows, tiny
 from tests.tasks import AnySpaces, Echo
 
 BOX = spaces.Box(-1, 1, (2,), np.float32)
@@ -75,6 +76,8 @@ def test_rescaled_actions_reach_the_bounds_and_the_executed_one_comes_back_on_th
     steps = [env.step(np.array([action], np.float32)) for action in (-1, 0, 1)]
     assert [step[0][3] for step in steps] == pytest.approx([0.1, 0.4, 0.7])
     assert [step[4]["action"][0] for step in steps] == pytest.approx([-1, 0, 0.5], abs=1e-6)
+    stream = rows(tiny(env=env, store_executed_action=True, train_ratio=0).learn(30))
+    assert stream["action"].max() == pytest.approx(0.5)
 
 
 def test_a_picture_is_resized_by_height_and_width_and_cropped_about_its_centre():
