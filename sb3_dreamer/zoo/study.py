@@ -34,12 +34,13 @@ class StudyManager(DreamerManager):
         if self.algo not in HYPERPARAMS_SAMPLER:
             raise DreamerError(f"-optimize has no search space for {self.algo}. Set values with -params instead.")
         settings = self.experiment.settings()
-        steps, self._random_steps = settings["n_timesteps"], settings.get("learning_starts", 0)
-        if steps <= self._random_steps:
+        steps, random_steps = settings["n_timesteps"], settings.get("learning_starts", 0)
+        if steps <= random_steps:
             raise DreamerError(
-                f"A trial of {steps} steps would end before its {self._random_steps} random ones. "
+                f"A trial of {steps} steps would end before its {random_steps} random ones. "
                 "Raise -n, or lower learning_starts."
             )
+        self._untrained = random_steps * self.n_evaluations // steps  # evaluations that say nothing of the settings
         self._pinned = {key: self.experiment.entry.get(key) for key in self.custom_hyperparams or {}}
 
     def hyperparameters_optimization(self) -> None:
@@ -93,13 +94,11 @@ class StudyManager(DreamerManager):
         return study
 
     def _create_pruner(self, pruner_method: str) -> optuna.pruners.BasePruner:
-        # An evaluation during the random steps says nothing about the settings.
-        untrained = self._random_steps * self.n_evaluations // self.experiment.entry["n_timesteps"]
         if pruner_method == "median":
             startup = min(self.n_startup_trials, _TRIALS_BEFORE_PRUNING)
-            return optuna.pruners.MedianPruner(startup, n_warmup_steps=max(self.n_evaluations // 3, untrained + 1))
+            return optuna.pruners.MedianPruner(startup, n_warmup_steps=self.n_evaluations // 3)
         if pruner_method == "halving":
-            return optuna.pruners.SuccessiveHalvingPruner(min_resource=untrained + 1)
+            return optuna.pruners.SuccessiveHalvingPruner(min_resource=self._untrained + 1)
         return super()._create_pruner(pruner_method)
 
     def _run_trial(self, trial: optuna.Trial) -> float:
@@ -115,7 +114,7 @@ class StudyManager(DreamerManager):
         training = copy.copy(self)
         training.experiment = self.experiment.but(changes)
         threads = torch.get_num_threads() if self.args.num_threads > 0 else torch.get_num_threads() // self.n_jobs
-        return run_trial(training, trial, max(threads, 1))
+        return run_trial(training, trial, max(threads, 1), self._untrained)
 
     def _write_results(self, study: optuna.Study, folder: Path) -> None:
         trials = study.trials

@@ -21,8 +21,11 @@ from sb3_dreamer.zoo.registration import register
 from sb3_dreamer.zoo.reporting import one_line
 
 
-def run_trial(manager: DreamerManager, trial: optuna.Trial, threads: int) -> float:
-    """Train the manager's experiment and give its last evaluation. A trial that cannot go on is pruned."""
+def run_trial(manager: DreamerManager, trial: optuna.Trial, threads: int, untrained: int) -> float:
+    """Train the manager's experiment and give its last evaluation. A trial that cannot go on is pruned.
+
+    :param untrained: Evaluations to leave unreported. A pruner judges by the best so far, which a lucky one would be
+    """
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     context.set_forkserver_preload([__name__, "torch._dynamo"])  # so that only the first trial waits for imports
     ours, theirs = context.Pipe()
@@ -31,8 +34,10 @@ def run_trial(manager: DreamerManager, trial: optuna.Trial, threads: int) -> flo
     theirs.close()
     try:
         while (message := ours.recv())[0] == "evaluated":
-            trial.report(*message[1:])
-            ours.send(trial.should_prune())
+            _, value, step = message
+            if step > untrained:
+                trial.report(value, step)
+            ours.send(step > untrained and trial.should_prune())
     except (EOFError, ConnectionError):
         process.join()
         message = "ended", f"Its process died with exit code {process.exitcode}; -9 usually means out of memory."

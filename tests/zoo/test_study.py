@@ -41,7 +41,7 @@ def test_two_processes_share_a_study_in_which_one_trial_diverges():
     assert [trial.state for trial in study.trials] == [TrialState.PRUNED] + [TrialState.COMPLETE] * 3
     assert "finite" in study.trials[0].user_attrs["ended_by"]
     assert len({trial.params["ent_coef"] for trial in study.trials}) == 4, "one --seed must not give equal draws"
-    assert [list(trial.intermediate_values) for trial in study.trials[1:]] == [[1, 2, 3, 4, 5, 6]] * 3
+    assert [list(trial.intermediate_values) for trial in study.trials[1:]] == [[4, 5, 6]] * 3
     assert os.listdir("logs/dreamer") == [FOLDER.name]
 
 
@@ -99,7 +99,7 @@ def test_a_short_trial_is_pruned_at_its_first_evaluation_after_the_random_steps(
         rung = {"completed_rung_0": 100.0}
         study.add_trial(optuna.create_trial(value=100.0, intermediate_values=scores, system_attrs=rung))
     run(f"{STUDY} --n-trials 1 --pruner {pruner}")
-    assert (study.trials[-1].state, study.trials[-1].last_step) == (TrialState.PRUNED, 4)  # step 24, after 20
+    assert (study.trials[-1].state, list(study.trials[-1].intermediate_values)) == (TrialState.PRUNED, [4])
 
 
 @pytest.mark.parametrize(("algo", "pins"), [("ppo", "n_steps:8 n_epochs:1"), ("td3", "learning_starts:12")])
