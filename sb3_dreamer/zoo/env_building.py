@@ -16,9 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.envs.wrappers import CopyFinalObservation
-from sb3_dreamer.errors import unknown_name
 from sb3_dreamer.native_libraries import import_triton_before_mesa
-from sb3_dreamer.zoo.entry import env_option_types
 from sb3_dreamer.zoo.reporting import PlacedError, blaming, one_line
 
 _SMALLEST_CNN_INPUT = 36
@@ -55,8 +53,6 @@ def blaming_env_kwargs(env_id: str, places: Mapping[str, str]) -> Iterator[None]
     except Exception as error:  # each env refuses input in its own way
         message = one_line(error)
         named = [word for word in re.findall(r"\w+", message) if word in places]
-        if named and f"unexpected keyword argument '{named[0]}'" in message:
-            message = unknown_name("env_kwargs key", named[0], env_option_types(env_id))
         raise PlacedError(f"{places[named[0]] if named else env_id}: {message}") from error
 
 

@@ -88,7 +88,9 @@ def test_runs_never_share_a_folder_whatever_its_name():
 
 
 def test_a_failure_while_setting_up_leaves_no_run_folder():
-    assert "--eval-env-kwargs: Unknown env_kwargs key 'lenght'" in refusal(f"train {CLOCK} --eval-env-kwargs lenght:3")
+    assert "--eval-env-kwargs: Unknown argument for Clock-v0 'lenght'" in refusal(
+        f"train {CLOCK} --eval-env-kwargs lenght:3"
+    )
     Path("agent.zip").write_text("not a zip")
     assert "agent.zip: BadZipFile" in refusal("train -i agent.zip")
     Dreamer("MlpPolicy", "CartPole-v1", size="tiny").save("agent")
