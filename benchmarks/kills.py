@@ -56,7 +56,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as logs:
         run = Path(logs, "dreamer", "Pendulum-v1_1")
         flags = "--env Pendulum-v1 -n 1e6 --checkpoint-seconds 0.01 --eval-freq 100 --eval-episodes 1 --num-threads 1"
-        command = [*TRAIN, *flags.split(), "--verbose", "0", "-f", logs, "-params", *SETTINGS.split()]
+        flags += f" --verbose 0 --env-kwargs time_limit:20 -params {SETTINGS}"
+        command = [*TRAIN, "-f", logs, *flags.split()]
         for kill in range(options.kills):
             kill_at_a_random_moment([sys.executable, "-u", *command[1:]], rng)
             inside += (run / "checkpoints" / "partial").exists()
