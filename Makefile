@@ -14,8 +14,8 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 train: $(INSTALLED)
-	$(BIN)/python train.py --env dm_control/walker-walk-v0 --n-timesteps 25000 --eval-freq 2500 --eval-episodes 2 \
-		--log-interval -2 --tensorboard-log logs/tensorboard --progress
+	$(BIN)/python train.py --env dm_control/walker-walk-v0 --n-timesteps 12500 --eval-freq 2500 --eval-episodes 2 \
+		--log-interval -2 --tensorboard-log logs/tensorboard --video-freq -1 --progress
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

@@ -5,12 +5,14 @@ import multiprocessing
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from rl_zoo3.utils import get_wrapper_class
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -38,8 +40,10 @@ def vec_env_maker(env_id: str, algo: str, packages: Sequence[str], append: bool 
         env = CopyFinalObservation(make_env(env_id, **env_kwargs))
         return env if algo == "dreamer" else _without_scalar_entries(env)
 
-    def make(_: Any, monitor_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> VecEnv:
-        return make_vec_env(build, monitor_kwargs={"override_existing": not append, **(monitor_kwargs or {})}, **kwargs)
+    def make(_: Any, monitor_kwargs: Any = None, wrapper_class: Any = None, **kwargs: Any) -> VecEnv:
+        monitor_kwargs = {"override_existing": not append, **(monitor_kwargs or {})}
+        wrap = wrapper_class and partial(_wrapped, wrapper_class)
+        return make_vec_env(build, monitor_kwargs=monitor_kwargs, wrapper_class=wrap, **kwargs)
 
     multiprocessing.set_forkserver_preload([__name__])  # or each worker would spend seconds importing PyTorch
     return make
@@ -74,6 +78,16 @@ def fit_baseline(entry: dict[str, Any], env_id: str, choose_policy: bool) -> Non
         wrappers = entry.get("env_wrapper", [])
         earlier = wrappers if isinstance(wrappers, list) else [wrappers]
         entry["env_wrapper"] = [*earlier, "gymnasium.wrappers.FlattenObservation"]
+
+
+def _wrapped(wrap: Callable[[gym.Env], gym.Env], monitored: gym.Env) -> gym.Env:
+    """Apply ``env_wrapper``. Evaluation would wait for ever on episodes that a time limit ends outside the monitor."""
+    env = layer = wrap(monitored)
+    while isinstance(layer, gym.Wrapper) and layer is not monitored:
+        if isinstance(layer, gym.wrappers.TimeLimit):
+            return Monitor(env)
+        layer = layer.env
+    return env
 
 
 def _suits_cnn(space: gym.Space) -> bool:

@@ -22,7 +22,7 @@ _MAY_CHANGE = {
     "verbose",
     "log_interval",
 }
-_NOT_RESTORED = {"resume", "n_timesteps", "log_folder", "dry_run", "typed"}
+_NOT_RESTORED = {"resume", "n_timesteps", "log_folder", "storage", "dry_run", "typed"}
 
 
 def plan_resumed(args: argparse.Namespace) -> Experiment:

@@ -4,6 +4,7 @@ Every count is in agent steps, all envs together. On DeepMind Control, one agent
 """
 
 import argparse
+import sys
 from functools import partial
 
 import rl_zoo3.train
@@ -12,10 +13,11 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.zoo.experiment import plan
 from sb3_dreamer.zoo.flags import Parser, require_at_least
 from sb3_dreamer.zoo.manager import DreamerManager
-from sb3_dreamer.zoo.patching import run_script
+from sb3_dreamer.zoo.patching import replaced, run_script
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.resumable import ResumableManager
 from sb3_dreamer.zoo.resume_flags import plan_resumed
+from sb3_dreamer.zoo.storage import without_password
 from sb3_dreamer.zoo.study import StudyManager
 
 _HELP = {
@@ -79,7 +81,12 @@ def run(args: argparse.Namespace) -> None:
         args.eval_freq = min(max(experiment.entry["n_timesteps"] // 10, 1000), 25_000)
     training = ResumableManager if args.algo == "dreamer" else DreamerManager
     manager = StudyManager if args.optimize_hyperparameters else training
-    run_script(rl_zoo3.train.train, args, ExperimentManager=partial(manager, experiment))
+    command = sys.orig_argv
+    if args.storage and not args.optimize_hyperparameters:  # the zoo writes the flags and the command into the run
+        address, args.storage = args.storage, without_password(args.storage)
+        command = [word.replace(address, args.storage) for word in command]
+    with replaced(sys, orig_argv=command):
+        run_script(rl_zoo3.train.train, args, ExperimentManager=partial(manager, experiment))
 
 
 def _check_flags(args: argparse.Namespace) -> None:

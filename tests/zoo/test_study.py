@@ -146,6 +146,14 @@ def test_a_password_is_never_printed():
     assert without_password("postgresql://me:secret@localhost/db") == "postgresql://me:***@localhost/db"
 
 
+def test_a_password_is_not_written_into_the_run_folder(monkeypatch):
+    command = f"train {CLOCK} -n 2 --storage postgresql://me:secret@localhost/db {TINY}"  # unused, so never opened
+    monkeypatch.setattr("sys.orig_argv", command.split())
+    run(command)
+    for name in ("args.yml", "command.txt"):
+        assert "me:***@localhost" in Path("logs/dreamer/Clock-v0_1/Clock-v0", name).read_text()
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_space_holds_each_preset_and_leaves_its_size_and_cost_alone(preset):
     sampled = sample_dreamer_params(optuna.create_study().ask())

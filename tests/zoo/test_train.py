@@ -172,3 +172,9 @@ def test_weights_and_biases_records_an_offline_run():
         config |= {item.key: json.loads(item.value_json) for item in record.config.update}
     assert {"train/world_model_loss", "rollout/ep_rew_mean"} <= keys
     assert config["saved_hyperparams"]["batch_length"] == 6
+
+
+def test_evaluation_sees_a_time_limit_in_env_wrapper():
+    wrapper = "'env_wrapper:[{gymnasium.wrappers.TimeLimit: {max_episode_steps: 3}}]'"
+    run(f"train {CLOCK} -n 4 --eval-freq 4 --eval-episodes 2 {TINY} {wrapper}")
+    assert np.load("logs/dreamer/Clock-v0_1/evaluations.npz")["ep_lengths"].tolist() == [[3, 3]]
