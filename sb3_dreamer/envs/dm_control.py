@@ -30,10 +30,11 @@ def make(request: Request, **kwargs: Any) -> gym.Env:
         env = registered.make(request, **{"render_mode": "rgb_array", **kwargs}, render_kwargs=render_kwargs)
     base: Any = env.unwrapped
     base.metadata = {**base.metadata, "render_fps": 1 / base.dt}  # Shimmy's is in milliseconds, and shared by all envs
+    has_terrain = request.id.startswith("dm_control/quadruped-escape")
     if request.image_size and env.render_mode == "rgb_array":
         # A small shadow map would show on terrain, and in Composer's large arenas.
-        return QuickRendering(env, request.fast_render, small_shadows=is_suite_task and not base.physics.model.nhfield)
-    if request.id.startswith("dm_control/quadruped-escape"):
+        return QuickRendering(env, request.fast_render, small_shadows=is_suite_task and not has_terrain)
+    if has_terrain:
         _open_contexts(base.physics)  # each reset uploads its terrain
     return env
 

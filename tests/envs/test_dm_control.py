@@ -59,6 +59,7 @@ def test_pixels_match_dm_controls_own_from_the_benchmarks_camera(task, camera):
     frame = episode(env, 0, steps=3)[-1][0]
     episode(plain, 0, steps=3)
     assert frame.std() > 10
+    assert env.unwrapped.physics.model.vis.quality.shadowsize == (2048 if "escape" in task else 512)  # the saving
     assert np.abs(frame - plain.unwrapped.physics.render(64, 64, camera).astype(int)).mean() < 0.1
 
 
