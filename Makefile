@@ -17,8 +17,9 @@ train: $(INSTALLED)
 	$(BIN)/python train.py --env dm_control/walker-walk-v0 --n-timesteps 12500 --eval-freq 2500 --eval-episodes 2 \
 		--log-interval -2 --tensorboard-log logs/tensorboard --video-freq -1 --progress
 
+# SLOW=1 adds the tests that run a C++ compiler or start many processes.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(if $(SLOW),,-m "not slow")
 
 # These suites need an older MuJoCo or protobuf, so each gets an environment of its own.
 PINNED ?= brax fetch unity

@@ -37,7 +37,7 @@ from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.training.collector import Collector, Exploration, checked_noise, reset_noise
 from sb3_dreamer.training.fast_path import choose_device, compilation_repays
-from sb3_dreamer.training.interruptions import interruptible
+from sb3_dreamer.training.interruptions import interruptible, uninterruptible
 from sb3_dreamer.training.learner import Learner, make_optimizers
 from sb3_dreamer.training.randomness import Randomness, global_generators_kept
 from sb3_dreamer.training.schedule import Ledger, checked_train_freq, fewest_updates
@@ -328,7 +328,8 @@ class Dreamer(OffPolicyAlgorithm):
             if not rollout.continue_training:
                 break
             self.train(self._ledger.end_rollout(self._learner.settings.run, self.replay_buffer.can_sample()))
-        callback.on_training_end()
+        with interruptible():
+            callback.on_training_end()
         return self
 
     def _setup_learn(
@@ -426,6 +427,7 @@ class Dreamer(OffPolicyAlgorithm):
             self.replay_buffer, gradient_steps, batch_size, self.env, self._randomness.updates
         )
         self._n_updates += done
+        self._ledger.postponed_updates += gradient_steps - done
         self._ledger.replayed_rows += done * batch_size * self.batch_length
         metrics |= {
             "learning_rate": rates["world_model"],
@@ -500,7 +502,7 @@ class Dreamer(OffPolicyAlgorithm):
             "acting": self._collector.get_state(),
             "replay_stamp": self.replay_buffer.contents.stamp,
         }
-        with replacing(path, "zip") as file:
+        with uninterruptible(), replacing(path, "zip") as file:  # an exception inside torch.save can abort Python
             super().save(file, exclude, include)
 
     def set_parameters(

@@ -32,7 +32,9 @@ class Journal:
         """Write what has changed since the last :meth:`save` or :meth:`load`, and give the index of the whole."""
         streams, queue_start, stamp = buffer.contents
         nothing: Index = {"written": streams.oldest, "rows": [], "edits": []}
-        before = self._index if streams is self._streams else nothing
+        # Somebody may have freed space here. The rows are still in the buffer, so they are simply written again.
+        is_intact = streams is self._streams and all((self.folder / name).exists() for name in _files(self._index))
+        before = self._index if is_intact else nothing
         starts, stops = np.maximum(before["written"], streams.oldest), streams.written
         row_files = [entry for entry in before["rows"] if (entry["stops"] > streams.oldest).any()]
         edit_files = list(before["edits"])
@@ -76,8 +78,8 @@ class Journal:
         self._remember(streams, index)
 
     def prune(self, kept: Iterable[Index]) -> None:
-        """Remove the files that none of the ``kept`` indices needs."""
-        needed = {entry["file"] for index in kept for entry in index["rows"] + index["edits"]}
+        """Remove the files that neither the ``kept`` indices nor the next save need."""
+        needed = {name for index in (*kept, self._index) for name in _files(index)}
         for path in self.folder.iterdir() if self.folder.exists() else ():
             if path.name not in needed and path.suffix in (".npz", ".partial"):
                 path.unlink()
@@ -91,6 +93,10 @@ class Journal:
         if not (path := self.folder / Path(entry["file"]).name).is_file():
             raise DreamerError(f"{path} is missing. Copy the whole run folder.")
         return path
+
+
+def _files(index: Index) -> list[str]:
+    return [entry["file"] for kind in ("rows", "edits") for entry in index.get(kind, ())]
 
 
 def _new_name(kind: str) -> str:

@@ -86,7 +86,7 @@ class Placement:
             raise NoRoomError(
                 f"{need}, but only {_gigabytes(memory)} of memory and {_gigabytes(disk)} of disk in {folder} can be "
                 f"spared. Set buffer_size={_round_down(most // row_bytes)} or less, or name a folder on a larger disk "
-                "in replay_buffer_kwargs."
+                f"in replay_buffer_kwargs{'' if self.folder else ' or in the variable TMPDIR'}."
             )
         if self.storage == "auto" and on_disk is None:
             warnings.warn(

@@ -21,8 +21,9 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def available_disk(folder: Path) -> int:
-    """Count the free bytes where ``folder`` is or would be."""
-    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    """Count the bytes that are free where ``folder`` is or would be, and that this process can also map."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return max(min([shutil.disk_usage(existing).free, *(room // 2 for room in _address_space_headroom())]), 0)
 
 
 def temporary_disk_folder() -> Path:

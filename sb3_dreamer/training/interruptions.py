@@ -58,6 +58,18 @@ def interruptible() -> Iterator[None]:
         _signals.may_raise = before
 
 
+@contextmanager
+def uninterruptible() -> Iterator[None]:
+    """Mark a short part of an :func:`interruptible` block that must not be abandoned."""
+    before, _signals.may_raise = _signals.may_raise, False
+    try:
+        yield
+    finally:
+        _signals.may_raise = before
+    if before and _signals.pending is not None:
+        raise Interrupted(_signals.pending)
+
+
 def pending_signal() -> int | None:
     """Give the signal that has arrived within :func:`deferred_signals`, if any."""
     return _signals.pending

@@ -45,6 +45,7 @@ class Ledger:
     rollout_steps: int = 0  # of all envs at once, as train_freq counts them
     rollout_episodes: int = 0
     rollout_training_steps: int = 0
+    postponed_updates: int = 0  # due, but cut short by a signal
 
     def record_step(self, dones: np.ndarray, settings: RunSettings, can_sample: bool) -> None:
         """Count one step of each env. Those spent waiting earn no updates, so no burst follows."""
@@ -64,6 +65,7 @@ class Ledger:
             updates, self.owed_rows = divmod(self.owed_rows, settings.batch_size * settings.batch_length)
         else:
             updates = earning if settings.gradient_steps < 0 or not earning else settings.gradient_steps
+        updates, self.postponed_updates = updates + self.postponed_updates, 0
         return int(updates) if can_sample else 0  # or else they were earned by replay that has been left behind
 
     def forget_rollout(self) -> None:

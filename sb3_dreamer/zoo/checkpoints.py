@@ -27,6 +27,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._journal = Journal(folder / "replay")
+        self._partial = folder / "partial"
         self._latest: Path | None = None  # of those that this process has written or read
 
     def all(self) -> list[Path]:
@@ -39,7 +40,21 @@ class Checkpoints:
 
         :param run_state: JSON that :meth:`load` gives back
         """
-        partial = self.folder / "partial"
+        try:
+            saved = self._write(model, run_state)
+            previous, self._latest = self._latest, saved
+            for path in self.all():
+                if path != saved and not (keep_previous and path == previous):
+                    # Take the name away first, so that a kill leaves no half of a checkpoint under it.
+                    shutil.rmtree(path.rename(self._partial))
+        finally:
+            shutil.rmtree(self._partial, ignore_errors=True)
+            # If any checkpoint cannot be read just now, the files that it needs are unknown, and all stay.
+            with suppress(OSError, ValueError, KeyError):
+                self._journal.prune([_read_state(path)["replay"] for path in self.all()])
+
+    def _write(self, model: Dreamer, run_state: dict[str, Any]) -> Path:
+        partial = self._partial
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         model.save(partial / "agent.zip")
@@ -51,8 +66,7 @@ class Checkpoints:
             file.write(json.dumps(state).encode())
         number = max((int(path.name) for path in self.all()), default=0) + 1
         rename_durably(partial, saved := self.folder / f"{number:06}")
-        previous, self._latest = self._latest, saved
-        self._prune([saved, previous] if keep_previous and previous else [saved])
+        return saved
 
     def load(self, env: VecEnv, **arguments: Any) -> tuple[Dreamer, dict[str, Any]]:
         """Restore the newest checkpoint that is whole. ``arguments`` are those of ``Dreamer.load``."""
@@ -69,7 +83,8 @@ class Checkpoints:
                 warnings.warn(f"Going back to checkpoint {path.name}, since {' '.join(faults)}", stacklevel=1)
             self._latest = path
             return restored
-        raise DreamerError(f"No checkpoint can be resumed. {' '.join(faults)}")
+        advice = "If an agent.zip there is whole, -i continues it without replay."
+        raise DreamerError(f"No checkpoint can be resumed. {' '.join(faults)} {advice}")
 
     def _load(self, path: Path, env: VecEnv, arguments: dict[str, Any]) -> tuple[Dreamer, dict[str, Any]]:
         state = _read_state(path)
@@ -79,17 +94,6 @@ class Checkpoints:
             saved = vars(pickle.loads((path / "vecnormalize.pkl").read_bytes()))
             vars(live).update({name: saved[name] for name in ("obs_rms", "ret_rms") if name in saved})
         return model, state["run"]
-
-    def _prune(self, kept: list[Path]) -> None:
-        for path in self.all():
-            if path not in kept:
-                # Take the name away first, so that a kill leaves no half of a checkpoint under it.
-                shutil.rmtree(path.rename(self.folder / "partial"))
-        indices = []
-        for path in kept:
-            with suppress(OSError, ValueError):  # the previous one may have been deleted by hand
-                indices.append(_read_state(path)["replay"])
-        self._journal.prune(indices)
 
 
 def _read_state(checkpoint: Path) -> dict[str, Any]:

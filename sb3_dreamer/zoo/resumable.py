@@ -6,7 +6,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
+from sb3_dreamer.archives import opened_archive, read_json
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.training.interruptions import Interrupted, deferred_signals
@@ -72,9 +73,23 @@ class ResumableManager(DreamerManager):
         model, state = self._checkpoints.load(env, device=self.device, verbose=self.verbose)
         self._state = RunState(**state)
         if self.args.n_timesteps > 0:
+            if self.args.n_timesteps < (done := model.num_timesteps - self._state.first_step):
+                raise DreamerError(f"With --resume, -n is the run's total, and it has taken {done:,} steps already.")
             self._state = replace(self._state, last_step=self._state.first_step + self.args.n_timesteps)
+        self._protect_later_agent(model.num_timesteps, self._state.last_step)
         env.seed((self.seed + model.num_timesteps) % 2**31)  # or every resume would begin with the same episodes
         return model
+
+    def _protect_later_agent(self, step: int, last_step: int) -> None:
+        """The run's last agent is ahead of its checkpoint if one was damaged, or could not be written."""
+        agent, reached = self.run.model(), 0
+        with suppress(OSError, DreamerError), opened_archive(agent, "zip", "agent") as archive:
+            reached = read_json(archive, "data")["num_timesteps"]
+        if reached > step and reached >= last_step:
+            raise DreamerError(f"{agent} has finished the run, past its last checkpoint. To train it more, use -i.")
+        if reached > step:
+            agent.replace(kept := self.run.model(checkpoint=reached))
+            print(f"The last agent is ahead of the checkpoint, and is kept as {kept}")
 
     def _start_logs(self, model: BaseAlgorithm) -> None:
         if self._state is None:
@@ -156,10 +171,10 @@ class _Schedule(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._begin()
-        self.n_calls, self.has_begun = (
-            (self.num_timesteps - self.model._num_timesteps_at_start) // self.model.n_envs,
-            True,
-        )
+        self.n_calls = (self.num_timesteps - self.model._num_timesteps_at_start) // self.model.n_envs
+        self.has_begun = True
+        if not self.n_calls:  # so that no agent is ever saved in a folder that cannot be resumed
+            self.save()
 
     def _on_step(self) -> bool:
         if time.monotonic() - self._saved_at >= self._seconds or (self._steps > 0 and self.n_calls % self._steps == 0):

@@ -6,6 +6,7 @@ from typing import Any
 
 from sb3_dreamer.envs.make import register_env
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.entry import checked
 from sb3_dreamer.zoo.env_building import import_packages
 from sb3_dreamer.zoo.experiment import Experiment
@@ -46,6 +47,8 @@ def plan_resumed(args: argparse.Namespace) -> Experiment:
                 "Leave that flag out, or continue its agent in a new run with -i."
             )
         setattr(args, name, saved[name])
+    if Checkpoints(run.checkpoints).all():
+        args.trained_agent = ""  # the agent that the run began with may be gone, and is not needed
     args.env, args.resume = register_env(args.env), run
     entry = checked(Placed(run.entry(), str(run.details / "config.yml")), args.algo, args.env)
     if args.n_timesteps > 0:

@@ -14,6 +14,7 @@ from stable_baselines3.common.logger import TensorBoardOutputFormat
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[attr-defined]
 
 from sb3_dreamer.atomic import replacing
+from sb3_dreamer.training.interruptions import interruptible
 
 _MONITORS, _TIMES = "*.monitor.csv", "evaluation_times.csv"
 # The arrays of evaluations.npz, and the attributes in which EvalCallback keeps them.
@@ -77,7 +78,8 @@ class RunState:
             is_due = evaluation.n_calls and evaluation.n_calls % evaluation.eval_freq == 0
             if is_due and model.num_timesteps not in evaluation.evaluations_timesteps:  # the stop cut it short
                 evaluation.n_calls -= 1
-                evaluation.on_step()
+                with interruptible():
+                    evaluation.on_step()
 
     def _truncate(self, paths: Iterable[Path]) -> None:
         for path in paths:

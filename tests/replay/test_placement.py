@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import re
+import resource
 import warnings
 from pathlib import Path
 
@@ -132,6 +133,16 @@ def test_a_containers_limit_counts(files, expected, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert room.available_memory(tmp_path) == expected
+
+
+def test_a_limit_on_address_space_holds_for_mapped_files_too():
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2 * 10**9, limits[1]))
+    try:
+        with pytest.raises(DreamerError, match=r"needs 2\.6 GB.*Set buffer_size="):
+            tiny(env=PICTURES, buffer_size=210_000)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
 @pytest.mark.skipif(not room.is_in_memory(Path("/dev/shm")), reason="needs a file system in memory")

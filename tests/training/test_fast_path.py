@@ -39,6 +39,7 @@ def evaluate(learner, batch, noise):
     return metrics, {name: part.take_gradient() for name, part in learner.optimizers.parts.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("g++") is None, reason="compiling for the CPU needs a C++ compiler")
 @pytest.mark.filterwarnings("error:Dreamer cannot compile")
 @pytest.mark.parametrize("preset", ["dmc", "dreamer-v3"])

@@ -1,5 +1,6 @@
 """``train.py`` under real signals and real faults, and ``--resume`` after them."""
 
+import errno
 import json
 import os
 import re
@@ -20,7 +21,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sb3_dreamer import Dreamer
 from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.cli import main
-from tests.helpers import rows
+from tests.helpers import rows, tiny
+from tests.zoo import mishap as _registers_the_env  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 TINY = "size:tiny batch_size:4 batch_length:6 horizon:3 learning_starts:10 train_ratio:3"
@@ -79,6 +81,7 @@ def assert_finished(run, n_envs=1, steps=60):
     assert [path.name for path in run.parent.iterdir()] == [run.name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mishap", "send", "status", "says"),
     [
@@ -140,7 +143,7 @@ def test_a_run_stopped_in_its_own_process_resumes_with_its_statistics(mishap, er
     assert round(statistics.count) == 62  # each step, and two resets
 
 
-def test_a_signal_during_an_update_waits_for_it(tmp_path, monkeypatch):
+def test_a_signal_waits_for_one_update_and_the_rest_are_made_up_later(tmp_path, monkeypatch):
     train = Dreamer.train
 
     def signalled(model, *arguments):
@@ -150,9 +153,11 @@ def test_a_signal_during_an_update_waits_for_it(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Dreamer, "train", signalled)
     with pytest.raises(SystemExit, match="143"):
-        main(["train", *flags(tmp_path)])
+        main(["train", *flags(tmp_path, params="train_ratio:12 train_freq:6")])
     model = newest(run_in(tmp_path))
-    assert (model.num_timesteps, model._n_updates, model.optimizers.applied) == (18, 1, 1)
+    assert (model.num_timesteps, model._n_updates, model.optimizers.applied) == (18, 2, 2)  # of 4
+    main(["train", "--resume", str(run_in(tmp_path))])
+    assert newest(run_in(tmp_path)).optimizers.applied == 25
 
 
 @pytest.fixture
@@ -167,10 +172,10 @@ def stopped(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["agent.zip", "state.json", "rows"])
 def test_old_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(name, stopped):
     older, newer, replay = sorted((stopped / "checkpoints").iterdir())
-    assert (older.name, newer.name) == ("000005", "000006")
+    assert (older.name, newer.name) == ("000006", "000007")
     last_rows = replay / json.loads((newer / "state.json").read_text())["replay"]["rows"][-1]["file"]
     os.truncate(last_rows if name == "rows" else newer / name, 100)
-    with pytest.warns(UserWarning, match="Going back to checkpoint 000005"):
+    with pytest.warns(UserWarning, match="Going back to checkpoint 000006"):
         main(["train", "--resume", str(stopped)])
     assert_finished(stopped)
     assert len(list((stopped / "checkpoints").iterdir())) == 2
@@ -194,6 +199,43 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_but_saved_agents_
     assert_finished(stopped)
 
 
+def test_a_stale_checkpoint_never_replaces_a_finished_agent(stopped):
+    main(["train", "--resume", str(stopped), "--checkpoint-seconds", "-1"])
+    with pytest.raises(SystemExit, match="has finished the run"):
+        main(["train", "--resume", str(stopped)])
+    assert Dreamer.load(stopped / f"{ENV}.zip").num_timesteps == 60
+
+
+def test_a_run_begun_from_an_agent_resumes_when_that_agent_is_gone(stopped):
+    main(["train", "-i", str(stopped / f"{ENV}.zip"), "-n", "6", "-f", "sequel", "--verbose", "0"])
+    shutil.rmtree(stopped)
+    main(["train", "--resume", str(run_in(Path("sequel"))), "-n", "16"])
+    assert newest(run_in(Path("sequel"))).num_timesteps == 60
+
+
+def test_faults_of_the_disk_lose_no_replay_and_leave_no_litter(tmp_path, monkeypatch):
+    model, checkpoints = tiny(env=make_vec_env(ENV)).learn(12), Checkpoints(tmp_path / "checkpoints")
+    checkpoints.save(model, {})
+
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sb3_dreamer.zoo.checkpoints._read_state", fail)
+        checkpoints.save(model.learn(2, reset_num_timesteps=False), {})
+    assert newest(tmp_path).replay_buffer.size() == 17
+    with monkeypatch.context() as patch:
+        patch.setattr("sb3_dreamer.zoo.checkpoints.rename_durably", fail)
+        with pytest.raises(OSError, match="Input/output"):
+            checkpoints.save(model.learn(2, reset_num_timesteps=False), {})
+    assert sorted(path.name for path in checkpoints.folder.iterdir()) == ["000001", "000002", "replay"]
+    assert newest(tmp_path).num_timesteps == 14
+
+    shutil.rmtree(checkpoints.folder)
+    checkpoints.save(model, {})
+    np.testing.assert_equal(rows(newest(tmp_path)), rows(model))
+
+
 def test_what_cannot_be_resumed_is_refused_and_left_as_it_is(stopped):
     def refused(message, folder=stopped, *more):
         before = {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
@@ -203,9 +245,10 @@ def test_what_cannot_be_resumed_is_refused_and_left_as_it_is(stopped):
 
     refused(f"is none. Name one such as {re.escape(str(stopped))}", stopped.parent)
     refused("has seed=1, not 2", stopped, "--seed", "2")
+    refused("has taken 44 steps already", stopped, "-n", "10")
     refused("keeps its settings", stopped, "-params", "gamma:0.5")
-    (stopped / "checkpoints" / "000006" / "state.json").write_text('{"format_version": 2}')
+    (stopped / "checkpoints" / "000007" / "state.json").write_text('{"format_version": 2}')
     refused("newer release")
-    shutil.rmtree(stopped / "checkpoints" / "000006")
+    shutil.rmtree(stopped / "checkpoints" / "000007")
     shutil.rmtree(stopped / "checkpoints" / "replay")
     refused(r"No checkpoint can be resumed.*\.npz is missing")
