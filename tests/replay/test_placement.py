@@ -136,6 +136,7 @@ def test_a_containers_limit_counts(files, expected, tmp_path):
 
 
 def test_a_limit_on_address_space_holds_for_mapped_files_too():
+    gc.collect()  # earlier agents still map their buffers
     limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2 * 10**9, limits[1]))
     try:
