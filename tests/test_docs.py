@@ -22,9 +22,11 @@ def blocks(page, language):
 def test_snippets_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     learn = Dreamer.learn
-    monkeypatch.setattr(
-        Dreamer, "learn", lambda model, total=None, *args, **kwargs: learn(model, 1100, *args, **kwargs)
-    )
+
+    def learn_briefly(model, total_timesteps=None, *args, **kwargs):
+        return learn(model, 20 if model.num_timesteps else 1100, *args, **kwargs)  # just past the random steps
+
+    monkeypatch.setattr(Dreamer, "learn", learn_briefly)
     optimize = optuna.Study.optimize
     monkeypatch.setattr(
         optuna.Study, "optimize", lambda study, goal, n_trials, **rest: optimize(study, goal, 1, **rest)
