@@ -71,14 +71,17 @@ def measure_sampling(rows: int, folder: Path) -> None:
 
 
 def measure_wrapping(rows: int, folder: Path) -> None:
-    """Fill a buffer in memory, and then write it over three times."""
+    """Fill a buffer in memory, and then write it over three times while sampling."""
     before, buffer, used = anonymous_megabytes(), make_buffer(rows, "memory", folder), []
-    for _ in range(4):
-        add_rows(buffer, rows)
+    add_rows(buffer, rows)
+    overhead = 1e6 * (anonymous_megabytes() - before) / (rows * FRAME_BYTES) - 1
+    for wrap in range(4):
+        for _ in range(20):
+            add_rows(buffer, rows // 20 if wrap else 0)
+            buffer.sample(16)
         used.append(anonymous_megabytes() - before)
-        buffer.sample(16)
     print(f"Memory for {rows:,} rows, when full and after each wrap: {', '.join(f'{mb:.0f}' for mb in used)} MB")
-    print(f"Memory used, over the frames' own bytes: {1e6 * used[0] / (rows * FRAME_BYTES) - 1:.2%}")
+    print(f"Memory used, over the frames' own bytes: {overhead:.2%}")
     buffer.save(folder / "replay.pkl")
     print(f"Replay file, likewise: {(folder / 'replay.pkl').stat().st_size / (rows * FRAME_BYTES) - 1:.2%}")
     (folder / "replay.pkl").unlink()
