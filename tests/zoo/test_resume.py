@@ -252,3 +252,14 @@ def test_what_cannot_be_resumed_is_refused_and_left_as_it_is(stopped):
     shutil.rmtree(stopped / "checkpoints" / "000007")
     shutil.rmtree(stopped / "checkpoints" / "replay")
     refused(r"No checkpoint can be resumed.*\.npz is missing")
+
+
+def test_a_checkpoint_of_the_first_release_still_resumes():
+    """Never write this folder again."""
+    run = shutil.copytree(Path(__file__).parent / "released_checkpoint", Path("old"))
+    main(["train", "--resume", str(run), "-n", "60"])
+    model, _ = Checkpoints(run / "checkpoints").load(make_vec_env("Pendulum-v1"))
+    stream = rows(model)
+    assert (model.num_timesteps, model.optimizers.applied, (~stream["is_first"]).sum()) == (60, 12, 60)
+    np.testing.assert_allclose(np.square(stream["observation0"][:, :2]).sum(-1), 1, atol=1e-5)
+    assert np.load(run / "evaluations.npz")["timesteps"].tolist() == [20, 40, 60]
