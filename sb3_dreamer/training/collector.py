@@ -110,7 +110,8 @@ class Collector:
                     refuse_wrong_shape(final, env.observation_space, index, step)
                     for key, value in normalization.undo(codec.split(final)).items():
                         after[key][index] = value if after[key].dtype.kind == "f" else np.rint(value)
-                    refuse_non_finite("observation", after, step)
+            if dones.any():
+                refuse_non_finite("observation", after, step)
         if self.stores_executed_action:
             stored_actions = self._executed_actions(infos, step)
 

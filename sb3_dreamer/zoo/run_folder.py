@@ -14,6 +14,7 @@ from typing import Any, Self
 import yaml
 from huggingface_sb3 import EnvironmentName
 
+from sb3_dreamer.archives import refuse_newer
 from sb3_dreamer.atomic import replacing
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.zoo.reporting import blaming
@@ -130,8 +131,7 @@ class RunFolder:
                 "continues": None,
                 **(read_yaml(path) if path.exists() else {}),
             }
-        if facts.get("format_version", 0) > _FORMAT_VERSION:
-            raise DreamerError(f"{self.path} was written by a newer release of sb3_dreamer. Upgrade to open it.")
+        refuse_newer(self.path, facts.get("format_version", 0), _FORMAT_VERSION)
         return facts
 
     def describe(self, settings_text: str, **facts: Any) -> None:
