@@ -29,8 +29,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.agent_file import FORMAT_VERSION, check_agent_file
 from sb3_dreamer.atomic import File, replacing
+from sb3_dreamer.config.architecture import Representation
 from sb3_dreamer.config.presets import PRESETS
-from sb3_dreamer.config.resolve import resolve, resolve_replay, size_settings, with_one_schedule
+from sb3_dreamer.config.resolve import PARTS, resolve, resolve_replay, size_settings, with_one_schedule
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
 from sb3_dreamer.policies import DreamerPolicy
@@ -58,6 +59,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param critic_learning_rate: The critic's, likewise
     :param size: ``"tiny"``, ``"small"``, or V3's ``"1m"`` to ``"400m"``; shorthand for several ``policy_kwargs``
     :param policy_kwargs: The networks' shape; see docs/settings.md
+    :param representation: Learn the state by reconstructing observations, or ``"decoder_free"``, as R2-Dreamer does
     :param buffer_size: Most rows in replay
     :param replay_buffer_kwargs: ``online_queue``, ``store_latents``, and ``storage`` and ``folder`` for replay on disk
     :param learning_starts: Random steps before training, once in the agent's life
@@ -71,6 +73,7 @@ class Dreamer(OffPolicyAlgorithm):
         probability of a random discrete one; a number or a schedule
     :param store_executed_action: Store ``info["action"]``, and feed it to the model, in place of the chosen action
     :param reconstruction_coef: Weight of the summed squared error on observations
+    :param redundancy_coef: Weight of the decoder-free loss, which takes that one's place
     :param reward_coef: Weight of the reward loss
     :param continue_coef: Weight of the continue loss
     :param kl_prior_coef: Weight of the KL that pulls the prior towards the posterior
@@ -129,6 +132,7 @@ class Dreamer(OffPolicyAlgorithm):
         critic_learning_rate: float | Schedule | None = None,
         size: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
+        representation: Representation | None = None,
         buffer_size: int | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         learning_starts: int | None = None,
@@ -141,6 +145,7 @@ class Dreamer(OffPolicyAlgorithm):
         exploration_noise: float | Schedule | None = None,
         store_executed_action: bool | None = None,
         reconstruction_coef: float | None = None,
+        redundancy_coef: float | None = None,
         reward_coef: float | None = None,
         continue_coef: float | None = None,
         kl_prior_coef: float | None = None,
@@ -533,9 +538,10 @@ class Dreamer(OffPolicyAlgorithm):
     ) -> Self:
         """Load an agent, as in SB3. ``env`` may be an id, and ``kwargs`` may change any setting but the networks'."""
         refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer))
-        from_file = {*Settings.names(), "size", "policy_kwargs", "replay_buffer_kwargs", "train_freq"}
+        from_file = {*Settings.names(), *PARTS, "size", "policy_kwargs", "replay_buffer_kwargs", "train_freq"}
         changes = with_one_schedule({k: v for k, v in kwargs.items() if v is not None or k not in from_file})
         architecture = {**size_settings(changes.pop("size", None)), **changes.pop("policy_kwargs", {})}
+        architecture |= {name: changes.pop(name) for name in PARTS if name in changes}
         replay_changes = changes.pop("replay_buffer_kwargs", {})
         vec_env = None if env is None else cls._wrap_env(env)
         device = choose_device(device)
@@ -544,7 +550,7 @@ class Dreamer(OffPolicyAlgorithm):
             model = super().load(path, vec_env, device, custom_objects, print_system_info, force_reset, **changes)
         model.set_random_seed(changes.get("seed"))
         for name, value in architecture.items():
-            if (saved := model.policy_kwargs.get(name)) != value:
+            if (saved := vars(model.policy.architecture).get(name)) != value:
                 raise DreamerError(f"The saved networks have {name}={saved!r}, not {value!r}. Leave it out of load().")
         if replay_changes:
             model.replay_buffer_kwargs = resolve_replay(replay_changes, model.replay_buffer_kwargs)

@@ -9,6 +9,7 @@ from sb3_dreamer.errors import DreamerError
 BLOCKS = 8  # independent maps in a block-linear layer
 
 Activation = Literal["elu", "relu", "silu", "tanh"]
+Representation = Literal["decoder", "decoder_free"]
 ScalarHeadKind = Literal["gaussian", "symlog", "twohot"]
 
 
@@ -48,6 +49,9 @@ class Architecture(Checked):
     actor_distribution: Literal["tanh_gaussian", "truncated_gaussian", "gaussian"]
     actor_unimix: Fraction
     actor_output_scale: NonNegative
+
+    # Agents saved before these existed have the defaults, so the general recipe must keep them.
+    representation: Representation = "decoder"
 
     def __post_init__(self) -> None:
         super().__post_init__()

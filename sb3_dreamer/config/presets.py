@@ -80,6 +80,7 @@ _V1 = Preset(
         gamma=0.99,
         discount_in_continue=True,
         reconstruction_coef=0.5,
+        redundancy_coef=0.05,
         reward_coef=1.0,
         continue_coef=10.0,
         # Equal weights give the gradient of one undivided KL.
@@ -188,6 +189,7 @@ _V3 = Preset(
         gamma=1 - 1 / 333,
         discount_in_continue=True,
         reconstruction_coef=1.0,
+        redundancy_coef=0.05,
         reward_coef=1.0,
         continue_coef=1.0,
         kl_prior_coef=1.0,

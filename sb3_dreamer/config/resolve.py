@@ -1,6 +1,7 @@
 """The one place where a preset's name is read: preset < size < arguments."""
 
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from sb3_dreamer.config.architecture import Architecture
@@ -10,6 +11,7 @@ from sb3_dreamer.config.validation import Checked
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_name
 
 T = TypeVar("T")
+PARTS = ("representation",)  # arguments that choose networks, and so are kept in policy_kwargs
 
 
 def resolve(preset_name: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,9 +25,10 @@ def resolve(preset_name: str | None, arguments: Mapping[str, Any]) -> dict[str, 
     # Unless given, the actor's and critic's rates follow the world model's, which may be a schedule.
     unset = dict(gradient_steps=None, actor_learning_rate=None, critic_learning_rate=None)
     rates = preset.settings
+    architecture = resolve_architecture(given.get("policy_kwargs", {}), given.get("size"), preset)
     return {
         **Settings.pick({**preset.settings, **unset, **with_one_schedule(given)}).flat(),
-        "policy_kwargs": vars(resolve_architecture(given.get("policy_kwargs", {}), given.get("size"), preset)).copy(),
+        "policy_kwargs": asdict(replace(architecture, **{name: given[name] for name in PARTS if name in given})),
         "replay_buffer_kwargs": resolve_replay(given.get("replay_buffer_kwargs", {}), preset.replay),
         "_budget": preset.budget,
         "_rate_ratios": {part: rates[f"{part}_learning_rate"] / rates["learning_rate"] for part in ("actor", "critic")},

@@ -33,6 +33,7 @@ class WorldModelSettings(Checked):
     gamma: Fraction
     discount_in_continue: bool
     reconstruction_coef: NonNegative
+    redundancy_coef: NonNegative
     reward_coef: NonNegative
     continue_coef: NonNegative
     kl_prior_coef: NonNegative

@@ -1,4 +1,4 @@
-"""From states back to observations, and the loss that this puts on the representation."""
+"""The losses that make a state describe its observation: by decoding it, or with no decoder."""
 
 import math
 
@@ -7,8 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
+from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Observation, State
+from sb3_dreamer.maths.redundancy import redundancy
 from sb3_dreamer.models.convolutions import CONV_FAMILIES
+from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.layers import LayerFactory
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
@@ -16,8 +19,13 @@ from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 class Decoder(nn.Module):
     """The encoder's mirror image."""
 
-    def __init__(self, architecture: Architecture, codec: ObservationCodec, feature_size: int) -> None:
+    loss_name = "reconstruction"
+
+    def __init__(
+        self, architecture: Architecture, codec: ObservationCodec, encoder: Encoder, feature_size: int
+    ) -> None:
         super().__init__()
+        self._scale = encoder.scale
         self.discrete_names = list(codec.discrete_shapes)
         self.flat_shapes = {**({VECTOR: (codec.vector_size,)} if codec.vector_size else {}), **codec.discrete_shapes}
         self.flat_sizes = [math.prod(shape) for shape in self.flat_shapes.values()]
@@ -44,8 +52,13 @@ class Decoder(nn.Module):
             predictions[name] = images.float().unflatten(0, state.recurrent.shape[:-1])
         return predictions
 
-    def errors(self, state: State, scaled: Observation) -> Tensor:
+    def loss(self, states: State, observation: Observation, embedding: Tensor) -> Tensor:
+        """Give the mean error over (T, B) states."""
+        return self.errors(states, observation).mean()
+
+    def errors(self, state: State, observation: Observation) -> Tensor:
         """Sum the squared errors and cross-entropies of each observation, giving (...)."""
+        scaled = self._scale(observation)
         errors = [
             -prediction.log_softmax(-2) * scaled[name]
             if name in self.discrete_names
@@ -53,3 +66,29 @@ class Decoder(nn.Module):
             for name, prediction in self(state).items()
         ]
         return torch.stack([error.flatten(state.recurrent.ndim - 1).sum(-1) for error in errors]).sum(0)
+
+
+class DecoderFree(nn.Module):
+    """R2-Dreamer's stand-in for a decoder: a projection of the state must correlate with the embedding."""
+
+    loss_name = "redundancy"
+
+    def __init__(
+        self, architecture: Architecture, codec: ObservationCodec, encoder: Encoder, feature_size: int
+    ) -> None:
+        super().__init__()
+        self.projection = LayerFactory(architecture).linear(feature_size, encoder.size, bias=False)
+
+    def forward(self, state: State) -> Observation:
+        """Refuse."""
+        raise DreamerError(
+            "This agent was trained with representation='decoder_free', so it has no decoder to predict observations "
+            "with. Its latent states, rewards and endings can be predicted; for observations, train one with a decoder."
+        )
+
+    def loss(self, states: State, observation: Observation, embedding: Tensor) -> Tensor:
+        """Give the loss of (T, B) states. The encoder learns only through them."""
+        return redundancy(self.projection(states.features).flatten(0, 1), embedding.detach().flatten(0, 1))
+
+
+REPRESENTATION_LOSSES: dict[str, type[Decoder | DecoderFree]] = {"decoder": Decoder, "decoder_free": DecoderFree}

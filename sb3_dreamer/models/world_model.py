@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import WorldModelSettings
 from sb3_dreamer.maths.records import Batch, Metrics, Observation, State
-from sb3_dreamer.models.decoders import Decoder
+from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.layers import LayerFactory
@@ -23,7 +23,7 @@ class WorldModel(nn.Module):
         self.encoder = Encoder(architecture, codec)
         self.rssm = RSSM(architecture, self.encoder.size, action_size)
         features = self.rssm.feature_size
-        self.decoder = Decoder(architecture, codec, features)
+        self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
         self.reward_head = SCALAR_HEADS[architecture.reward_head](architecture, features, architecture.reward_layers)
         self.continue_head = LayerFactory(architecture).mlp(
             features, architecture.width, architecture.continue_layers, 1
@@ -45,15 +45,12 @@ class WorldModel(nn.Module):
         """Embed replayed observations."""
         return self.encoder(observation)
 
-    def reconstruction_errors(self, state: State, observation: Observation) -> Tensor:
-        """Score how well each state describes its observation, giving (...)."""
-        return self.decoder.errors(state, self.encoder.scale(observation))
-
     def loss(self, batch: Batch, noise: Tensor, settings: WorldModelSettings) -> tuple[Tensor, State, Metrics]:
         """Give the weighted loss, the posterior states (T, B, ...) and the metrics of a batch."""
         rssm, latent = self.rssm, self.rssm.latent
         start = rssm.initial(noise.shape[1], noise.device) if batch.context is None else rssm.unpack(batch.context)
-        states, posterior = rssm.observe(start, self.embed(batch.observation), batch.action, batch.is_first, noise)
+        embedding = self.embed(batch.observation)
+        states, posterior = rssm.observe(start, embedding, batch.action, batch.is_first, noise)
         prior, features = rssm.prior(states.recurrent), states.features
 
         def floored(kl: Tensor) -> Tensor:
@@ -62,7 +59,7 @@ class WorldModel(nn.Module):
         kl = latent.kl(posterior.detach(), prior)
         goes_on = ~batch.is_terminal * (settings.gamma if settings.discount_in_continue else 1.0)
         losses = {
-            "reconstruction": self.reconstruction_errors(states, batch.observation).mean(),
+            self.decoder.loss_name: self.decoder.loss(states, batch.observation, embedding),
             "reward": self.reward_head.loss(self.reward_head(features), batch.reward).mean(),
             "continue": F.binary_cross_entropy_with_logits(self._continue_logit(features), goes_on),
             "kl_prior": floored(kl),

@@ -142,13 +142,15 @@ class FastPath:
             (world_model.rssm, "observe_step", True, None),
             (actor_critic, "dream_step", True, None),
             (world_model, "embed", False, observations),
-            (world_model, "reconstruction_errors", False, observations),
+            (world_model.decoder, "errors", False, observations),
             (world_model, "outcomes", True, _TILE_ROWS),
             (actor_critic, "value", True, _TILE_ROWS),
             (actor_critic, "critic_errors", True, _TILE_ROWS),
         ]
         swaps = []
         for owner, name, compiles, tile in methods:
+            if not hasattr(owner, name):  # the decoder-free loss needs the whole batch at once
+                continue
             function = self._compile(getattr(owner, name)) if compiles else getattr(owner, name)
             swaps.append((owner, name, tiled(function, tile) if tile and self.device.type == "cpu" else function))
         return swaps
