@@ -3,11 +3,13 @@
 import copy
 import inspect
 import io
+import os
 import time
 from collections import deque
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -29,17 +31,24 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.agent_file import FORMAT_VERSION, check_agent_file
 from sb3_dreamer.atomic import File, replacing
-from sb3_dreamer.config.architecture import Representation
+from sb3_dreamer.config.architecture import Exploration, Representation
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.config.resolve import PARTS, resolve, resolve_replay, size_settings, with_one_schedule
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
+from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.training.collector import Collector, Exploration, checked_noise, reset_noise
-from sb3_dreamer.training.fast_path import choose_device, compilation_repays
-from sb3_dreamer.training.interruptions import interruptible, uninterruptible
-from sb3_dreamer.training.learner import Learner, make_optimizers
+from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.training.background import AtRest, Background
+from sb3_dreamer.training.callback_lists import as_one_callback
+from sb3_dreamer.training.collector import Collector, Departure, checked_noise, reset_noise
+from sb3_dreamer.training.devices import choose_device, existing_device
+from sb3_dreamer.training.distributed import Ranks
+from sb3_dreamer.training.fast_path import compilation_repays
+from sb3_dreamer.training.interruptions import interruptible, pending_signal, uninterruptible
+from sb3_dreamer.training.learner import Learner, Order, Report, make_optimizers
+from sb3_dreamer.training.optimizers import Optimizers
 from sb3_dreamer.training.randomness import Randomness, global_generators_kept
 from sb3_dreamer.training.schedule import Ledger, checked_train_freq, fewest_updates
 from sb3_dreamer.training.stopwatch import Stopwatch
@@ -50,7 +59,7 @@ class Dreamer(OffPolicyAlgorithm):
     """Dreamer: learns a world model from replay, and trains its policy in that model's imagination.
 
     Papers: https://arxiv.org/abs/1912.01603, https://arxiv.org/abs/2010.02193, https://arxiv.org/abs/2301.04104.
-    ``None`` means "from the preset". Steps are agent steps, all envs together.
+    ``None`` means "from the preset". Steps are agent steps, all envs and all ranks together.
 
     :param policy: A preset (``"MlpPolicy"``, ``"dmc-walker"``, ``"dreamer-v3"``, ...) or a ``DreamerPolicy`` class
     :param env: An env, a VecEnv, or an id for ``make_env``
@@ -60,6 +69,10 @@ class Dreamer(OffPolicyAlgorithm):
     :param size: ``"tiny"``, ``"small"``, or V3's ``"1m"`` to ``"400m"``; shorthand for several ``policy_kwargs``
     :param policy_kwargs: The networks' shape; see docs/settings.md
     :param representation: Learn the state by reconstructing observations, or ``"decoder_free"``, as R2-Dreamer does
+    :param exploration: ``"plan2explore"`` has a second actor collect, which seeks what the world model does not know
+    :param exploration_steps: Steps of the agent's life for which it does; by default, all
+    :param disagreement_coef: Weight of the ensemble's disagreement in that actor's reward
+    :param task_reward_coef: Weight of the predicted task reward in it
     :param buffer_size: Most rows in replay
     :param replay_buffer_kwargs: ``online_queue``, ``store_latents``, and ``storage`` and ``folder`` for replay on disk
     :param learning_starts: Random steps before training, once in the agent's life
@@ -100,6 +113,9 @@ class Dreamer(OffPolicyAlgorithm):
     :param adaptive_clip: Limit on each tensor's gradient norm, relative to its weights' norm; 0 for none
     :param weight_decay: Share by which weights shrink at each update
     :param warmup_updates: Updates over which the learning rates rise from 0
+    :param async_collection: Step the envs while updates run. With ``"real_time"``, acting never waits for them
+    :param acting_device: Where that acting runs; by default, on ``device``
+    :param acting_update_interval: Updates after which that acting is given new weights
     :param compile: Compile the step functions, and use CUDA graphs on a GPU; see docs/speed.md for ``"auto"``
     :param precision: Precision of the layers in an update. Weights, losses and acting stay float32
     :param stats_window_size: Episodes in the logged averages
@@ -110,8 +126,9 @@ class Dreamer(OffPolicyAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict.fromkeys(PRESETS, DreamerPolicy)
-    policy: DreamerPolicy
-    replay_buffer: SequenceReplayBuffer
+    policy: AtRest[DreamerPolicy] = AtRest()
+    replay_buffer: AtRest[SequenceReplayBuffer] = AtRest()
+    optimizers: AtRest[Optimizers] = AtRest()
     batch_length: int
     train_freq: TrainFreq  # type: ignore[assignment]
     train_ratio: float | None
@@ -133,6 +150,10 @@ class Dreamer(OffPolicyAlgorithm):
         size: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
         representation: Representation | None = None,
+        exploration: Exploration | None = None,
+        exploration_steps: int | None = None,
+        disagreement_coef: float | None = None,
+        task_reward_coef: float | None = None,
         buffer_size: int | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         learning_starts: int | None = None,
@@ -172,6 +193,9 @@ class Dreamer(OffPolicyAlgorithm):
         adaptive_clip: float | None = None,
         weight_decay: float | None = None,
         warmup_updates: int | None = None,
+        async_collection: bool | Literal["real_time"] | None = None,
+        acting_device: torch.device | str | None = None,
+        acting_update_interval: int | None = None,
         compile: bool | Literal["auto"] | None = None,
         precision: Precision | None = None,
         stats_window_size: int = 100,
@@ -206,9 +230,13 @@ class Dreamer(OffPolicyAlgorithm):
         # Plain attributes are saved as JSON, so that retuning a preset never changes a saved agent.
         vars(self).update(resolved)
         self._format_version = FORMAT_VERSION
+        self._ranks = Ranks.current()
+        self._background: Background | None = None
         self._auto_compiles = False
         self._progress: dict[str, Any] = {}  # filled in by save(), and emptied after load()
         self._logger = Logger(None, [])  # train() may be called before any learn()
+        if acting_device is not None:
+            existing_device("acting_device", acting_device)
         if _init_setup_model:
             self._setup_model()
             if buffer_size is not None:  # a preset's size is a ceiling, of which learn() reserves what it can fill
@@ -220,24 +248,26 @@ class Dreamer(OffPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         progress, self._progress = self._progress, {}
-        if self._last_obs is not None and len(progress["acting"][0]) != self.n_envs:
+        if self._last_obs is not None and (len(progress["acting"][0]) != self.n_envs or not self._ranks.leads):
             self._last_obs = None
+        seed = self._ranks.own_seed(self.seed, self.n_envs)
         if self._last_obs is None or self.env is None:  # seeding would change the next episodes of a live env
-            super().set_random_seed(self.seed)
+            super().set_random_seed(seed)
         self.policy = self.policy_class(self.observation_space, self.action_space, None, **self.policy_kwargs)  # type: ignore[assignment]
         self.policy.to(self.device)
         self.optimizers = make_optimizers(self.policy)
         self._stopwatch = Stopwatch()
-        self._learner = Learner(self.policy, self.optimizers, Settings.pick(vars(self)), self._stopwatch)
+        self._learner = Learner(self.policy, self.optimizers, Settings.pick(vars(self)), self._stopwatch, self._ranks)
         self._randomness = Randomness(self.device)
         self._collector = Collector(self.policy, self.n_envs, self._randomness, self._stopwatch)
         self._ledger = Ledger(**progress.get("ledger", {}))
         self._setup_replay()
         if progress:
             self._randomness.set_state(progress["randomness"])
+            self._randomness.part_from_rank_0(self._ranks.rank)
             self.replay_buffer.stamp = progress["replay_stamp"]
         else:
-            self._randomness.seed(self.seed)
+            self._randomness.seed(seed)
         if self._last_obs is not None:
             self._collector.set_state(progress["acting"])
         self._setup_lr_schedule()
@@ -249,7 +279,7 @@ class Dreamer(OffPolicyAlgorithm):
         latent_size = self.policy.world_model.rssm.packed_size if options.pop("store_latents") else 0
         spaces = self.observation_space, self.action_space
         self.replay_buffer = SequenceReplayBuffer(
-            run.buffer_size,
+            run.buffer_size // self._ranks.size,
             *spaces,
             self.device,
             self.n_envs,
@@ -271,7 +301,9 @@ class Dreamer(OffPolicyAlgorithm):
             self._setup_lr_schedule()
         self.replay_buffer.batch_length = settings.run.batch_length
         vars(self).update(settings.flat())
-        self.train_freq = checked_train_freq(self.train_freq, self.n_envs)
+        self.train_freq = checked_train_freq(self.train_freq, self._all_envs)
+        if self.env is not None:
+            self._ranks.check(settings.run)
         self.action_noise = checked_noise(self.action_noise, self.action_space, self.n_envs)
         self._collector.stores_executed_action = settings.run.store_executed_action
         self._learner.change_settings(settings)
@@ -282,6 +314,7 @@ class Dreamer(OffPolicyAlgorithm):
         :param seed: ``None`` changes nothing
         """
         if seed is not None:
+            seed = self._ranks.own_seed(seed, self.n_envs)
             super().set_random_seed(seed)
             self._randomness.seed(seed)
 
@@ -312,29 +345,73 @@ class Dreamer(OffPolicyAlgorithm):
         if self.env is None:
             raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
         self._apply_settings()
-        self._decide_compilation(total_timesteps)
-        self.replay_buffer.reserve(total_timesteps)
-        total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
-        self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-        self._stopwatch.restart(self.num_timesteps, self._n_updates, self._ledger.replayed_rows)
-        callback.on_training_start(locals(), globals())
-        while self.num_timesteps < total_timesteps or self._ledger.rollout_steps:
-            rollout = self.collect_rollouts(
-                self.env,
-                callback,
-                self.train_freq,
-                self.replay_buffer,
-                self.action_noise,
-                self.learning_starts,
-                log_interval,
+        run, replay = self._learner.settings.run, self.replay_buffer
+        self._decide_compilation(fewest_updates(run, self.train_freq, self._all_envs, total_timesteps))
+        replay.reserve(total_timesteps // self._ranks.size)
+        with self._together(total_timesteps=total_timesteps):
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            if not rollout.continue_training:
-                break
-            self.train(self._ledger.end_rollout(self._learner.settings.run, self.replay_buffer.can_sample()))
-        with interruptible():
-            callback.on_training_end()
+            callback.on_training_start(locals(), globals())
+            with self._in_background() if run.async_collection else nullcontext(self.train) as train:
+                while self.num_timesteps < total_timesteps or self._ledger.rollout_steps:
+                    rollout = self.collect_rollouts(
+                        self.env,
+                        callback,
+                        self.train_freq,
+                        replay,
+                        self.action_noise,
+                        self.learning_starts,
+                        log_interval,
+                    )
+                    if not rollout.continue_training:
+                        break
+                    can_sample = self._ranks.all_ready(replay.can_sample())
+                    train(self._ledger.end_rollout(self._learner.settings.run, can_sample))
+            with interruptible():
+                callback.on_training_end()
+        return self
+
+    def learn_offline(
+        self,
+        total_updates: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 100,
+        tb_log_name: str = "Dreamer",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train from replay alone. For callbacks, schedules and logs, each update counts as one timestep.
+
+        :param total_updates: Updates to run
+        :param callback: Called after every update
+        :param log_interval: Updates between log dumps; ``None`` or 0 for none
+        :param tb_log_name: Name of the run in TensorBoard
+        :param reset_num_timesteps: Count from 0
+        :param progress_bar: Show a progress bar
+        :return: The trained agent. If it goes on to ``learn``, it takes no random steps
+        """
+        total_updates = Number(0, whole=True).check("total_updates", total_updates)
+        self._apply_settings()
+        self._decide_compilation(total_updates)
+        with self._together(total_updates=total_updates):
+            self.replay_buffer.require_sequence()
+            total_timesteps, callback = self._begin_run(
+                total_updates, callback, reset_num_timesteps, tb_log_name, progress_bar
+            )
+            callback.on_training_start(locals(), globals())
+            for update in range(1, total_updates + 1):
+                self.train(1)
+                self._ledger.offline_rows += self.batch_size * self.batch_length
+                self.num_timesteps += 1
+                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                callback.update_locals(locals())
+                if not self._callbacks_go_on(callback):
+                    break
+                if log_interval and (update % log_interval == 0 or update == total_updates):
+                    self.dump_logs()
+            with interruptible():
+                callback.on_training_end()
         return self
 
     def _setup_learn(
@@ -347,21 +424,57 @@ class Dreamer(OffPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         assert self.env is not None
         # SB3's own would reset the envs unchecked, and the action noise in the middle of an episode.
-        self.start_time = time.time_ns()
-        if reset_num_timesteps:
-            self.num_timesteps, self._episode_num, self._last_obs = 0, 0, None
-            self._ledger.forget_rollout()
-        if reset_num_timesteps or self.ep_info_buffer is None:
-            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
-        self._num_timesteps_at_start, self._total_timesteps = self.num_timesteps, self.num_timesteps + total_timesteps
-        if self._last_obs is None:
+        observation, self._last_obs = None if reset_num_timesteps else self._last_obs, None
+        if observation is None:
             self._end_episodes()
-            self._last_obs = self._collector.reset(self.env, self.num_timesteps)
+            observation = self._collector.reset(self.env, 0 if reset_num_timesteps else self.num_timesteps)
             self._last_episode_starts = np.ones(self.n_envs, bool)
             reset_noise(self.action_noise, self._last_episode_starts)
-        if not self._custom_logger:
-            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
-        return self._total_timesteps, self._init_callback(callback, progress_bar)
+        self._last_obs = observation
+        return self._begin_run(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    def _begin_run(
+        self, steps: int, callback: MaybeCallback, reset_counts: bool, tb_log_name: str, progress_bar: bool
+    ) -> tuple[int, BaseCallback]:
+        """Set up the counts, the log and the callbacks. Give the step at which the run ends, and one callback."""
+        self.start_time = time.time_ns()
+        if reset_counts:
+            self.num_timesteps = self._episode_num = 0
+            self._ledger.forget_rollout()
+        if reset_counts or self.ep_info_buffer is None:
+            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
+        self._num_timesteps_at_start, self._total_timesteps = self.num_timesteps, self.num_timesteps + steps
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        if self._ranks.leads and not self._custom_logger:
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_counts)
+        callback = as_one_callback(callback, progress_bar, self._ranks.leads)
+        callback.init_callback(self)
+        self._stopwatch.restart(self.num_timesteps, self._n_updates, self._ledger.replayed_rows)
+        return self._total_timesteps, callback
+
+    @property
+    def _all_envs(self) -> int:
+        return self.n_envs * self._ranks.size
+
+    def _together(self, **facts: Any) -> AbstractContextManager[None]:
+        names = (*Settings.names(), "policy_kwargs", "train_freq", "n_envs", "num_timesteps", "_n_updates")
+        shared = {name: vars(self)[name] for name in names if name != "acting_device"}
+        facts |= {name: value for name, value in shared.items() if not callable(value)}
+        return self._ranks.together(self.device, [self.policy, self.optimizers], facts)
+
+    @contextmanager
+    def _in_background(self) -> Iterator[Callable[[int], None]]:
+        """Give a stand-in for :meth:`train` that does not wait for its updates."""
+        device = existing_device("acting_device", self._learner.settings.run.acting_device or self.device)
+        background = Background(
+            self._learner, self.replay_buffer, device, self._stopwatch, self._record, self._n_updates
+        )
+        self._background = background
+        try:
+            with self._collector.acting_with(background.acting_policy), background.running(self._ranks.size == 1):
+                yield lambda updates: background.order(self._order(updates)) if updates else None
+        finally:
+            self._background = None
 
     def _end_episodes(self) -> None:
         self._collector.restart()
@@ -379,23 +492,22 @@ class Dreamer(OffPolicyAlgorithm):
     ) -> RolloutReturn:
         """Step the envs for one ``train_freq``. Arguments, and the locals that callbacks see, are SB3's."""
         num_collected_steps, num_collected_episodes = self._ledger.rollout_steps, self._ledger.rollout_episodes
+        store, steps_at_once = (self._background or replay_buffer).add, env.num_envs * self._ranks.size
         callback.on_rollout_start()
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
-            warming_up = self._ledger.collected_steps < learning_starts
-            exploration = Exploration(warming_up, self._scheduled(self.exploration_noise), action_noise)
+            warming_up = self._ledger.collected_steps < self._ledger.random_steps(learning_starts)
+            departure = Departure(warming_up, self._explores, self._scheduled(self.exploration_noise), action_noise)
             # If the step raises, the envs are in an unknown state, and the next learn() must reset them.
-            obs, self._last_obs, step = self._last_obs, None, self.num_timesteps + env.num_envs
+            obs, self._last_obs, step = self._last_obs, None, self.num_timesteps + steps_at_once
             with self._stopwatch.phase("collection"), self._learner.fast_path.acting():
-                actions, buffer_actions = self._collector.act(obs, exploration)
+                actions, buffer_actions = self._collector.act(obs, departure)
                 # Unlike SB3, store before the callbacks run: one that stops or saves must not lose the step.
-                new_obs, rewards, dones, infos = self._collector.step(
-                    env, replay_buffer, obs, actions, buffer_actions, step
-                )
+                new_obs, rewards, dones, infos = self._collector.step(env, store, obs, actions, buffer_actions, step)
             self._last_obs, self._last_episode_starts = new_obs, dones
-            self._ledger.record_step(dones, self._learner.settings.run, replay_buffer.can_sample())
-            self.num_timesteps += env.num_envs
+            finished, can_sample = int(dones.sum()), self._ranks.all_ready(replay_buffer.can_sample())
+            self._ledger.record_step(steps_at_once, finished, self._learner.settings.run, can_sample)
+            self.num_timesteps += steps_at_once
             num_collected_steps += 1
-            finished = int(dones.sum())
             num_collected_episodes += finished
             self._episode_num += finished
             self._update_info_buffer(infos, dones)
@@ -403,15 +515,18 @@ class Dreamer(OffPolicyAlgorithm):
             reset_noise(action_noise, dones)
 
             callback.update_locals(locals())
-            with self._stopwatch.phase("callbacks"), interruptible():
-                continue_training = callback.on_step()
-            if not continue_training:
-                return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
+            if not self._callbacks_go_on(callback):
+                return RolloutReturn(num_collected_steps * steps_at_once, num_collected_episodes, False)
             self._on_step()
             if log_interval and self._episode_num % log_interval < finished:
                 self.dump_logs()
         callback.on_rollout_end()
-        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
+        return RolloutReturn(num_collected_steps * steps_at_once, num_collected_episodes, True)
+
+    def _callbacks_go_on(self, callback: BaseCallback) -> bool:
+        with self._stopwatch.phase("callbacks"), interruptible():
+            willing = callback.on_step()
+        return self._ranks.go_on(bool(willing))
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
         """Run updates from replay, and log the last.
@@ -421,28 +536,34 @@ class Dreamer(OffPolicyAlgorithm):
         """
         if gradient_steps <= 0:
             return
+        order = self._order(gradient_steps, batch_size)
+        if self._ranks.size == 1:
+            self._record(self._learner.train(self.replay_buffer, order, pending_signal))
+            return
+        with self._together(gradient_steps_asked_for=gradient_steps):  # no rank may stop short of the others
+            self._record(self._learner.train(self.replay_buffer, order, lambda: False))
+
+    def _order(self, updates: int, batch_size: int | None = None) -> Order:
         if any(vars(self)[name] != value for name, value in self._learner.settings.flat().items()):
             self._apply_settings()
-        batch_size = batch_size or self.batch_size
         rates = {"world_model": self._scheduled(self.lr_schedule)}
         for part, given in (("actor", self.actor_learning_rate), ("critic", self.critic_learning_rate)):
             rates[part] = self._rate_ratios[part] * rates["world_model"] if given is None else self._scheduled(given)
-        self.optimizers.set_learning_rates(rates)
-        done, metrics = self._learner.train(
-            self.replay_buffer, gradient_steps, batch_size, self.env, self._randomness.updates
-        )
-        self._n_updates += done
-        self._ledger.postponed_updates += gradient_steps - done
-        self._ledger.replayed_rows += done * batch_size * self.batch_length
-        metrics |= {
-            "learning_rate": rates["world_model"],
-            "actor_learning_rate": rates["actor"],
-            "critic_learning_rate": rates["critic"],
-            "train_ratio": self._ledger.replayed_rows / max(self._ledger.training_steps, 1),
-            "n_updates": self._n_updates,
-        }
-        for name, value in metrics.items():
-            self.logger.record(f"train/{name}", value)
+        batch_size = batch_size or self.batch_size
+        return Order(updates, batch_size, rates, self._explores, Normalization(self.env), self._randomness.updates)
+
+    def _record(self, report: Report) -> None:
+        self._n_updates += report.updates
+        self._ledger.postponed_updates += report.postponed
+        self._ledger.replayed_rows += report.rows
+        counts = {"train/train_ratio": self._ledger.train_ratio, "train/n_updates": self._n_updates}
+        for name, value in (report.log | counts).items():
+            self.logger.record(name, value)
+
+    @property
+    def _explores(self) -> bool:
+        limit = self._learner.settings.run.exploration_steps
+        return self._learner.policy.explorer is not None and (limit is None or self._ledger.collected_steps < limit)
 
     def predict(
         self,
@@ -461,12 +582,10 @@ class Dreamer(OffPolicyAlgorithm):
         self._stopwatch.record(self.logger, self.env, self.device, *counts)
         super().dump_logs()
 
-    def _decide_compilation(self, steps: int) -> None:
+    def _decide_compilation(self, updates: float) -> None:
         """Let ``"auto"`` compile for a long run. The choice is saved, so that a resumed run computes the same way."""
         if self.compile == "auto":
-            settings = self._learner.settings
-            updates = fewest_updates(settings.run, self.train_freq, self.n_envs, steps)
-            self._auto_compiles |= compilation_repays(settings, updates)
+            self._auto_compiles |= compilation_repays(self._learner.settings, updates)
             if self._auto_compiles:
                 self._learner.fast_path.compile_if_possible()
 
@@ -482,7 +601,7 @@ class Dreamer(OffPolicyAlgorithm):
 
         :param path: A file, or its path; ``.pkl`` is added to one with no suffix, as in SB3
         """
-        self.replay_buffer.save(path)
+        self.replay_buffer.save(self._ranks.own_file(path, "pkl"))
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
         """Replace replay by a saved one, from the same spaces and any number of envs.
@@ -492,7 +611,8 @@ class Dreamer(OffPolicyAlgorithm):
             unless the file was saved at the very step that this agent is at
         """
         stamp = self.replay_buffer.stamp
-        self.replay_buffer.load(path)
+        shard = self._ranks.own_file(path, "pkl")
+        self.replay_buffer.load(shard if isinstance(shard, Path) and shard.exists() else path)
         if truncate_last_traj is None:
             truncate_last_traj = stamp is None or stamp != self.replay_buffer.stamp
         if truncate_last_traj or self.replay_buffer.stamp is None:  # no stamp: dealt out among other envs
@@ -500,12 +620,19 @@ class Dreamer(OffPolicyAlgorithm):
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save all that training needs but replay. If that fails or is killed, an earlier file stays whole."""
+        if isinstance(path, str | os.PathLike):
+            self._ranks.write_once(lambda: self._write(path, exclude, include))
+        else:
+            self._write(path, exclude, include)
+
+    def _write(self, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
+        stamp = self.replay_buffer.contents.stamp  # first, since this waits for a background learner
         # Private objects go in as plain data, so that no file depends on where their classes live.
         self._progress = {
             "ledger": asdict(self._ledger),
             "randomness": self._randomness.get_state(),
             "acting": self._collector.get_state(),
-            "replay_stamp": self.replay_buffer.contents.stamp,
+            "replay_stamp": stamp,
         }
         with uninterruptible(), replacing(path, "zip") as file:  # an exception inside torch.save can abort Python
             super().save(file, exclude, include)
@@ -558,7 +685,8 @@ class Dreamer(OffPolicyAlgorithm):
         return model
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_learner", "_collector", "_randomness", "_ledger", "_stopwatch"]
+        parts = ["_learner", "_collector", "_randomness", "_ledger", "_stopwatch", "_ranks", "_background"]
+        return [*super()._excluded_save_params(), *parts]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "optimizers"], []

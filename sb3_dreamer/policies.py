@@ -14,6 +14,7 @@ from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.models.actor_critic import ActorCritic
+from sb3_dreamer.models.plan2explore import Plan2Explore
 from sb3_dreamer.models.world_model import WorldModel
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec
@@ -49,6 +50,9 @@ class DreamerPolicy(BasePolicy):
         self.actions = action_codec(action_space)
         self.world_model = WorldModel(self.architecture, self.observations, self.actions.size)
         self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm.feature_size)
+        self.explorer = None
+        if self.architecture.exploration == "plan2explore":
+            self.explorer = Plan2Explore(self.architecture, self.actions, self.world_model.rssm)
 
     @property
     def device(self) -> torch.device:
@@ -98,6 +102,7 @@ class DreamerPolicy(BasePolicy):
         is_first: np.ndarray,
         deterministic: bool = False,
         generator: torch.Generator | None = None,
+        explores: bool = False,
     ) -> Memory:
         """Take in one observation for each env, and choose the next action."""
         shape, device = memory.action.shape[:1], memory.action.device
@@ -106,7 +111,7 @@ class DreamerPolicy(BasePolicy):
             latent_noise = self.world_model.rssm.latent.noise(shape, device, generator)
             action_noise = self.actor_critic.distribution.noise(shape, device, generator)
         observation = self.observations.to_tensors(entries, device)
-        return self.act(memory, observation, to_device(is_first, device), latent_noise, action_noise)
+        return self.act(memory, observation, to_device(is_first, device), latent_noise, action_noise, explores)
 
     def act(
         self,
@@ -115,10 +120,19 @@ class DreamerPolicy(BasePolicy):
         is_first: Tensor,
         latent_noise: Tensor | None,
         action_noise: Tensor | None,
+        explores: bool = False,
     ) -> Memory:
         """Do the part of :meth:`step` that is a function of tensors."""
         state = self.world_model.observe(*memory, observation, is_first, latent_noise)
-        return Memory(state, self.actor_critic.act(state.features, action_noise)[0])
+        behavior = self.explorer.actor_critic if self.explorer is not None and explores else self.actor_critic
+        return Memory(state, behavior.act(state.features, action_noise)[0])
+
+    def acting_weights(self) -> list[Tensor]:
+        """List the parameters that :meth:`act` reads."""
+        modules = [self.world_model.encoder, self.world_model.rssm, self.actor_critic.actor]
+        if self.explorer is not None:
+            modules.append(self.explorer.actor_critic.actor)
+        return [weight for module in modules for weight in module.parameters()]
 
     @staticmethod
     def memory_to_arrays(memory: Memory) -> tuple[np.ndarray, ...]:

@@ -123,3 +123,27 @@ class Recall(gym.Env):
         self.steps += 1
         ended = self.steps == 4
         return np.array([2, self.steps]), (4.0 * self.cue - 2) * action * ended, ended, False, {}
+
+
+class Maze(gym.Env):
+    """A winding corridor of 31 cells with no reward. Random actions seldom pass its second bend in 40 steps."""
+
+    PLAN = (".......", "######.", ".......", ".######", ".......", "######.", ".......")
+
+    def __init__(self):
+        self.observation_space = spaces.MultiDiscrete([7, 7])
+        self.action_space = spaces.Discrete(4)
+        self.visited = set()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell, self.steps = (0, 0), 0
+        return np.array(self.cell), {}
+
+    def step(self, action):
+        row, column = np.add(self.cell, [(0, 1), (1, 0), (0, -1), (-1, 0)][action]).tolist()
+        if 0 <= row < 7 and 0 <= column < 7 and self.PLAN[row][column] == ".":
+            self.cell = row, column
+        self.visited.add(self.cell)
+        self.steps += 1
+        return np.array(self.cell), 0.0, False, self.steps == 40, {}

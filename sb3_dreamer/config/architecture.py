@@ -1,14 +1,15 @@
 """The shape of the networks: what ``policy_kwargs`` may hold."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from sb3_dreamer.config.validation import Checked, Depth, DepthOrZero, Fraction, NonNegative, Width
+from sb3_dreamer.config.validation import Checked, Depth, DepthOrZero, Fraction, NonNegative, Number, Width
 from sb3_dreamer.errors import DreamerError
 
 BLOCKS = 8  # independent maps in a block-linear layer
 
 Activation = Literal["elu", "relu", "silu", "tanh"]
+Exploration = Literal["none", "plan2explore"]
 Representation = Literal["decoder", "decoder_free"]
 ScalarHeadKind = Literal["gaussian", "symlog", "twohot"]
 
@@ -52,6 +53,9 @@ class Architecture(Checked):
 
     # Agents saved before these existed have the defaults, so the general recipe must keep them.
     representation: Representation = "decoder"
+    exploration: Exploration = "none"
+    ensemble_size: Annotated[int, Number(2, 1000, whole=True)] = 10
+    ensemble_layers: DepthOrZero = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,4 +74,6 @@ class Architecture(Checked):
         latent = self.latent_size * (self.latent_classes if self.latent == "categorical" else 1)
         rssm = self.recurrent_size**2 // BLOCKS + self.rssm_width * (latent + self.rssm_width * (self.prior_layers - 1))
         heads = (self.reward_layers, self.continue_layers, self.actor_layers, self.critic_layers)
-        return rssm + self.width**2 * sum(max(layers - 1, 0) for layers in heads)
+        members = self.ensemble_size * (self.exploration == "plan2explore")
+        ensemble = members * (self.recurrent_size + self.width**2 * max(self.ensemble_layers - 1, 0))
+        return rssm + ensemble + self.width**2 * sum(max(layers - 1, 0) for layers in heads)

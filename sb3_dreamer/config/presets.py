@@ -43,6 +43,20 @@ SIZES = {
     "400m": _size(12288, 1536, 96, 96),
 }
 
+# What no paper's table sets. The weights are those of R2-Dreamer and of Plan2Explore.
+_EXTENSIONS = dict(
+    redundancy_coef=0.05,
+    exploration_steps=None,
+    disagreement_coef=1.0,
+    task_reward_coef=0.0,
+    store_executed_action=False,
+    async_collection=False,
+    acting_device=None,
+    acting_update_interval=1,
+    compile="auto",
+    precision="auto",
+)
+
 _V1 = Preset(
     budget=2_500_000,
     architecture=dict(
@@ -75,12 +89,12 @@ _V1 = Preset(
         actor_distribution="tanh_gaussian",
         actor_unimix=0.0,
         actor_output_scale=1.0,
+        ensemble_layers=4,
     ),
     settings=dict(
         gamma=0.99,
         discount_in_continue=True,
         reconstruction_coef=0.5,
-        redundancy_coef=0.05,
         reward_coef=1.0,
         continue_coef=10.0,
         # Equal weights give the gradient of one undivided KL.
@@ -115,9 +129,7 @@ _V1 = Preset(
         actor_learning_rate=8e-5,
         critic_learning_rate=8e-5,
         exploration_noise=0.3,
-        store_executed_action=False,
-        compile="auto",
-        precision="auto",
+        **_EXTENSIONS,
     ),
     replay=dict(online_queue=False, store_latents=False),
 )
@@ -189,7 +201,6 @@ _V3 = Preset(
         gamma=1 - 1 / 333,
         discount_in_continue=True,
         reconstruction_coef=1.0,
-        redundancy_coef=0.05,
         reward_coef=1.0,
         continue_coef=1.0,
         kl_prior_coef=1.0,
@@ -223,9 +234,7 @@ _V3 = Preset(
         actor_learning_rate=4e-5,
         critic_learning_rate=4e-5,
         exploration_noise=0.0,
-        store_executed_action=False,
-        compile="auto",
-        precision="auto",
+        **_EXTENSIONS,
     ),
     replay=dict(online_queue=True, store_latents=True),
 )

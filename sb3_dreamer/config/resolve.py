@@ -11,7 +11,7 @@ from sb3_dreamer.config.validation import Checked
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_name
 
 T = TypeVar("T")
-PARTS = ("representation",)  # arguments that choose networks, and so are kept in policy_kwargs
+PARTS = ("representation", "exploration")  # arguments that choose networks, and so are kept in policy_kwargs
 
 
 def resolve(preset_name: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,9 +26,12 @@ def resolve(preset_name: str | None, arguments: Mapping[str, Any]) -> dict[str, 
     unset = dict(gradient_steps=None, actor_learning_rate=None, critic_learning_rate=None)
     rates = preset.settings
     architecture = resolve_architecture(given.get("policy_kwargs", {}), given.get("size"), preset)
+    architecture = replace(architecture, **{name: given[name] for name in PARTS if name in given})
+    if "exploration_steps" in given and architecture.exploration == "none":
+        raise DreamerError("exploration_steps needs exploration='plan2explore'. Random steps are learning_starts.")
     return {
         **Settings.pick({**preset.settings, **unset, **with_one_schedule(given)}).flat(),
-        "policy_kwargs": asdict(replace(architecture, **{name: given[name] for name in PARTS if name in given})),
+        "policy_kwargs": asdict(architecture),
         "replay_buffer_kwargs": resolve_replay(given.get("replay_buffer_kwargs", {}), preset.replay),
         "_budget": preset.budget,
         "_rate_ratios": {part: rates[f"{part}_learning_rate"] / rates["learning_rate"] for part in ("actor", "critic")},

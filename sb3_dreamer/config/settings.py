@@ -8,6 +8,7 @@ from sb3_dreamer.config.validation import (
     Checked,
     Count,
     CountOrZero,
+    Device,
     Folder,
     Fraction,
     NonNegative,
@@ -77,6 +78,14 @@ class BehaviorSettings(Checked):
 
 
 @dataclass(frozen=True)
+class ExplorationSettings(Checked):
+    """The mix of rewards that Plan2Explore's actor and critic learn from."""
+
+    disagreement_coef: NonNegative
+    task_reward_coef: NonNegative
+
+
+@dataclass(frozen=True)
 class OptimizerSettings(Checked):
     """The step from gradients to weights. Zero turns a clip, the decay or the warm-up off."""
 
@@ -102,7 +111,11 @@ class RunSettings(Checked):
     actor_learning_rate: OptionalScheduled
     critic_learning_rate: OptionalScheduled
     exploration_noise: Scheduled
+    exploration_steps: Annotated[int | None, Number(0, whole=True, or_none=True)]
     store_executed_action: bool
+    async_collection: Literal["real_time", True, False]
+    acting_device: Device
+    acting_update_interval: Count
     compile: Literal["auto", True, False]
     precision: Precision
 
@@ -122,6 +135,7 @@ class Settings(NamedTuple):
 
     world_model: WorldModelSettings
     behavior: BehaviorSettings
+    exploration: ExplorationSettings
     optimizer: OptimizerSettings
     run: RunSettings
 

@@ -53,11 +53,20 @@ class PathOrNone:
         return None if value is None else os.fspath(value)
 
 
+class DeviceOrNone:
+    """A setting that names a device. Whether that exists is checked on the machine that uses it."""
+
+    def check(self, name: str, value: Any) -> str | None:
+        """Return ``value`` as a string, so that it is saved as JSON."""
+        return None if value is None else str(value)
+
+
 Count = Annotated[int, Number(1, whole=True)]
 CountOrZero = Annotated[int, Number(0, whole=True)]
 Width = Annotated[int, Number(1, 65_536, whole=True)]
 Depth = Annotated[int, Number(1, 100, whole=True)]
 DepthOrZero = Annotated[int, Number(0, 100, whole=True)]
+Device = Annotated[str | None, DeviceOrNone()]
 Folder = Annotated[str | None, PathOrNone()]
 Fraction = Annotated[float, Number(0, 1)]
 PositiveFraction = Annotated[float, Number(0, 1, above_low=True)]

@@ -92,12 +92,19 @@ class ActorCritic(nn.Module):
         return self.critic.loss(self.critic(features), returns, *anchors)
 
     def loss(
-        self, rollout: Rollout, reward: Tensor, discount: Tensor, start_alive: Tensor, settings: BehaviorSettings
+        self,
+        rollout: Rollout,
+        reward: Tensor,
+        discount: Tensor,
+        start_alive: Tensor,
+        settings: BehaviorSettings,
+        pool: Callable[[Tensor], Tensor] = lambda returns: returns,
     ) -> tuple[Tensor, Tensor, Metrics]:
         """Give the sum of both losses, the first return of each rollout (N,) and the metrics.
 
         :param reward: At each state of the rollout, (H + 1, N); ``discount`` likewise.
         :param start_alive: 0 where the start was terminal and 1 elsewhere, (N,).
+        :param pool: Gives the returns of the whole batch, where this is only a share of it.
         """
         with frozen(self.critic):
             value = self.value(rollout.features, settings)
@@ -105,7 +112,7 @@ class ActorCritic(nn.Module):
             reward, discount, value, start_alive, settings.gamma, settings.gae_lambda, settings.value_convention
         )
         returns = targets.returns.detach()
-        scale = self._return_scale(returns) if settings.scale_returns else torch.ones_like(self.return_range[0])
+        scale = self._return_scale(pool(returns)) if settings.scale_returns else torch.ones_like(self.return_range[0])
 
         credited = len(targets.credit)
         output, draw = rollout.actor_output[:credited], rollout.draw[:credited]

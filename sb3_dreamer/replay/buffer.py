@@ -1,6 +1,7 @@
 """A replay buffer of sequences."""
 
 import io
+import threading
 import uuid
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -38,6 +39,7 @@ class SequenceReplayBuffer(ReplayBuffer):
     """One unbroken stream of rows for each env, sampled in windows that may span episodes.
 
     A row is the arrival at an observation, so an episode of n steps takes n + 1 rows. Memory grows with use.
+    One thread may ``add`` while others ``sample``.
 
     :param buffer_size: Most rows kept, all envs together
     :param observation_space: Observation space
@@ -83,6 +85,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         checked = ReplaySettings(online_queue, bool(latent_size), storage, folder)  # type: ignore[arg-type]
         self._placement = Placement(checked.storage, checked.folder)
         self.rng = np.random.default_rng(np.random.randint(2**31))
+        self._lock = threading.Lock()
         self.reset()
         self.batch_length = batch_length
 
@@ -118,6 +121,14 @@ class SequenceReplayBuffer(ReplayBuffer):
     def can_sample(self) -> bool:
         """Tell whether a full sequence exists."""
         return int(self.streams.written.max()) >= self._window
+
+    def require_sequence(self) -> None:
+        """Raise unless a full sequence exists."""
+        if not self.can_sample():
+            raise DreamerError(
+                f"Replay holds no sequence of {self._window} rows yet. Collect more steps, add recorded ones with "
+                "add_episodes, or load a replay buffer."
+            )
 
     def reset(self) -> None:
         """Drop all rows."""
@@ -196,6 +207,12 @@ class SequenceReplayBuffer(ReplayBuffer):
         :param infos: ``"TimeLimit.truncated"`` marks an ending that is not terminal
         :param latent: The agent's state at ``obs``, (n_envs, latent_size)
         """
+        with self._lock:
+            self._add(obs, next_obs, action, reward, done, infos, latent)
+
+    def _add(
+        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]], latent: Any
+    ) -> None:
         self.streams.claim(int(self.streams.written.max()) + 2)  # a full disk must not leave half a step
         everyone, self.stamp = np.arange(self.n_envs), None
         if not self._mid_episode.all():
@@ -227,14 +244,12 @@ class SequenceReplayBuffer(ReplayBuffer):
         :param batch_size: Number of sequences
         :param env: The agent's env. If it has a ``VecNormalize``, that is applied to the batch
         """
-        return self.read(self.choose(batch_size), env)
+        with self._lock:
+            return self.read(self.choose(batch_size), Normalization(env))
 
     def choose(self, batch_size: int) -> Windows:
         """Pick windows from the online queue, and then uniformly with replacement."""
-        if not self.can_sample():
-            raise DreamerError(
-                f"Replay holds no sequence of {self._window} rows yet. Collect more steps, or load a replay buffer."
-            )
+        self.require_sequence()
         oldest = self.streams.oldest
         counts = np.maximum(self.streams.written - oldest - self._window + 1, 0)
         ends = counts.cumsum()
@@ -245,7 +260,7 @@ class SequenceReplayBuffer(ReplayBuffer):
             self._serve_queue(streams, starts)
         return Windows(streams, starts + np.arange(self._window - self.batch_length, self._window)[:, None])
 
-    def read(self, windows: Windows, env: VecEnv | None = None) -> Batch:
+    def read(self, windows: Windows, normalization: Normalization | None = None) -> Batch:
         """Gather the rows of ``windows`` as tensors."""
 
         def tensor(array: np.ndarray) -> torch.Tensor:
@@ -253,7 +268,7 @@ class SequenceReplayBuffer(ReplayBuffer):
 
         for name in self._columns.values():
             self.streams.prefetch(name, windows.streams, windows.rows[0], len(windows.rows))
-        normalization = Normalization(env)
+        normalization = normalization or Normalization(None)
         entries = normalization.apply({key: self.streams.read(name, *windows) for key, name in self._columns.items()})
         reward = normalization.apply_to_reward(self.streams.read("reward", *windows))
         flags = {name: tensor(self.streams.read(name, *windows)) for name in _FLAGS}

@@ -1,9 +1,10 @@
 """Replay under ``VecNormalize``: rows are stored raw, and normalised with the statistics of the moment of sampling."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from stable_baselines3.common import vec_env
@@ -30,6 +31,10 @@ class Normalization:
         # What another wrapper has made of the normalised values cannot be undone, so that is stored as seen.
         self.is_reversible = env is self._wrapper or not self.normalized_keys
         self._keys = self.normalized_keys if self.is_reversible else []
+
+    def snapshot(self) -> Self:
+        """Copy the statistics as they are now, for use while the env goes on changing them."""
+        return copy.deepcopy(self)  # VecNormalize leaves its env out of a copy
 
     def latest_raw(self, seen: Entries) -> Entries:
         """Copy the env's latest observation, with the raw values in place of the normalised ones."""

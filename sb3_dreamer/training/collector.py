@@ -1,15 +1,17 @@
 """From env steps to replay rows."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.policies import DreamerPolicy
-from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import BoxActions
 from sb3_dreamer.training.env_checks import (
@@ -24,10 +26,11 @@ from sb3_dreamer.training.randomness import Randomness, as_global_generator
 from sb3_dreamer.training.stopwatch import Stopwatch
 
 
-class Exploration(NamedTuple):
+class Departure(NamedTuple):
     """How a collected action departs from the policy's."""
 
     random: bool
+    by_explorer: bool
     noise: float
     action_noise: ActionNoise | None
 
@@ -56,6 +59,20 @@ class Collector:
         """Undo :meth:`get_state`."""
         self._memory, self._is_first = self.policy.memory_from_arrays(state[:-1], self.n_envs), state[-1]
 
+    @contextmanager
+    def acting_with(self, policy: DreamerPolicy) -> Iterator[None]:
+        """Go on with a copy of the policy, which may be on another device."""
+        own, generator, state = self.policy, self._generator, self.get_state()
+        if policy.device != own.device:
+            self._generator = torch.Generator(policy.device).manual_seed(int(self._rng.integers(2**63)))
+        self.policy = policy
+        self.set_state(state)
+        try:
+            yield
+        finally:
+            self.policy, self._generator = own, generator
+            self.set_state(self.get_state())
+
     def reset(self, env: VecEnv, step: int) -> Any:
         """Reset the envs, and give their observations."""
         normalization = Normalization(env)
@@ -66,25 +83,25 @@ class Collector:
             refuse_non_finite("first observation", normalization.latest_raw(entries), step)
         return self.policy.observations.join(entries)
 
-    def act(self, observation: Any, exploration: Exploration) -> tuple[np.ndarray, np.ndarray]:
+    def act(self, observation: Any, departure: Departure) -> tuple[np.ndarray, np.ndarray]:
         """Observe and choose. Give the actions for the env, and the same in the form that replay stores."""
         actions = self.policy.actions
         entries = self.policy.observations.split(observation)
         # The model observes during the random steps too: their rows need latents.
-        memory = self.policy.step(entries, self._memory, self._is_first, generator=self._generator)
-        stored = actions.random(self.n_envs, self._rng) if exploration.random else actions.to_stored(memory.action)
-        if exploration.noise and not exploration.random:
-            stored = actions.explore(stored, exploration.noise, self._rng)
-        if exploration.action_noise is not None and isinstance(actions, BoxActions):
+        memory = self.policy.step(entries, self._memory, self._is_first, False, self._generator, departure.by_explorer)
+        stored = actions.random(self.n_envs, self._rng) if departure.random else actions.to_stored(memory.action)
+        if departure.noise and not departure.random:
+            stored = actions.explore(stored, departure.noise, self._rng)
+        if departure.action_noise is not None and isinstance(actions, BoxActions):
             with as_global_generator(self._rng):
-                stored = actions.shift(stored, exploration.action_noise())
+                stored = actions.shift(stored, departure.action_noise())
         self._memory = memory
         return actions.to_env(stored), stored
 
     def step(
         self,
         env: VecEnv,
-        replay: SequenceReplayBuffer,
+        store: Callable[..., None],
         observation: Any,
         actions: np.ndarray,
         stored_actions: np.ndarray,
@@ -92,6 +109,7 @@ class Collector:
     ) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """Step the envs with what :meth:`act` chose, store the step, and give the result of ``env.step``.
 
+        :param store: Replay's ``add``
         :param step: The agent's step count after this step, for errors
         """
         codec, normalization = self.policy.observations, Normalization(env)
@@ -118,7 +136,7 @@ class Collector:
         # The next state must follow the action that was executed, not the one that the policy proposed.
         self._memory = self._memory._replace(action=self.policy.actions.to_model(stored_actions, self.policy.device))
         latent = self.policy.world_model.rssm.pack(self._memory.state).cpu().numpy()
-        replay.add(codec.join(before), codec.join(after), stored_actions, raw_rewards, dones, infos, latent)
+        store(codec.join(before), codec.join(after), stored_actions, raw_rewards, dones, infos, latent)
         self._is_first = np.array(dones, bool)
         return codec.join(normalization.apply(raw)), rewards, dones, infos
 

@@ -8,11 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_dreamer.config.settings import RunSettings, Settings
-from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.models.actor_critic import ActorCritic
 from sb3_dreamer.native_libraries import import_triton_before_mesa
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.training.cuda_graph import Graphed
@@ -27,25 +26,11 @@ _FEWEST_UPDATES_TO_COMPILE = 2000
 _FEWEST_STARTS_TO_COMPILE = 512
 
 
-def choose_device(requested: torch.device | str) -> torch.device:
-    """Resolve a device as SB3 does, but do not fall back to the CPU in silence."""
-    try:
-        device = get_device(requested)
-    except RuntimeError as error:
-        raise DreamerError(f"Unknown device {requested!r}. Use 'auto', 'cpu', 'cuda' or 'cuda:N'.") from error
-    if str(requested).startswith("cuda") and device.type != "cuda":
-        warnings.warn(
-            f"device={str(requested)!r} was asked for, but PyTorch finds no CUDA device, so Dreamer uses the CPU. "
-            "Install a CUDA build of PyTorch, or pass device='cpu'.",
-            stacklevel=3,
-        )
-    return device
-
-
 def compilation_repays(settings: Settings, updates: float) -> bool:
     """Tell whether compiling for the CPU saves time over this many updates."""
     starts = settings.run.batch_size * settings.run.batch_length * settings.behavior.imagination_fraction
-    return updates >= _FEWEST_UPDATES_TO_COMPILE and starts >= _FEWEST_STARTS_TO_COMPILE
+    may_pause = settings.run.async_collection != "real_time"
+    return may_pause and updates >= _FEWEST_UPDATES_TO_COMPILE and starts >= _FEWEST_STARTS_TO_COMPILE
 
 
 class FastPath:
@@ -134,19 +119,22 @@ class FastPath:
         return with_fallback
 
     def _make_swaps(self) -> list[tuple[nn.Module, str, Function]]:
-        world_model, actor_critic = self._policy.world_model, self._policy.actor_critic
+        world_model = self._policy.world_model
         observations = _TILE_IMAGES if self._policy.observations.image_shapes else _TILE_ROWS
         # Each method, whether to compile it, and its tile. Compiling the loops around the steps would take many
         # minutes, and compiled convolutions are no faster.
         methods: list[tuple[nn.Module, str, bool, int | None]] = [
             (world_model.rssm, "observe_step", True, None),
-            (actor_critic, "dream_step", True, None),
             (world_model, "embed", False, observations),
             (world_model.decoder, "errors", False, observations),
             (world_model, "outcomes", True, _TILE_ROWS),
-            (actor_critic, "value", True, _TILE_ROWS),
-            (actor_critic, "critic_errors", True, _TILE_ROWS),
         ]
+        for actor_critic in (module for module in self._policy.modules() if isinstance(module, ActorCritic)):
+            methods += [
+                (actor_critic, "dream_step", True, None),
+                (actor_critic, "value", True, _TILE_ROWS),
+                (actor_critic, "critic_errors", True, _TILE_ROWS),
+            ]
         swaps = []
         for owner, name, compiles, tile in methods:
             if not hasattr(owner, name):  # the decoder-free loss needs the whole batch at once

@@ -20,6 +20,7 @@ class _Signals(threading.local):
 
     pending: int | None = None
     may_raise = False
+    is_held = False
 
 
 _signals = _Signals()
@@ -49,9 +50,9 @@ def deferred_signals() -> Iterator[None]:
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Mark a block that may take long, and that may be abandoned at any moment."""
-    before, _signals.may_raise = _signals.may_raise, True
+    before, _signals.may_raise = _signals.may_raise, not _signals.is_held
     try:
-        if _signals.pending is not None:
+        if _signals.may_raise and _signals.pending is not None:
             raise Interrupted(_signals.pending)
         yield
     finally:
@@ -68,6 +69,16 @@ def uninterruptible() -> Iterator[None]:
         _signals.may_raise = before
     if before and _signals.pending is not None:
         raise Interrupted(_signals.pending)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Make nothing :func:`interruptible`, for a block that asks :func:`pending_signal` and stops by itself."""
+    before, _signals.is_held = _signals.is_held, True
+    try:
+        yield
+    finally:
+        _signals.is_held = before
 
 
 def pending_signal() -> int | None:

@@ -4,7 +4,7 @@ torch.optim has no LaProp, and its loss scaler waits for the device to learn whe
 the step count and the decision to skip are all tensors, and each part's gradient is one flat vector.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -103,13 +103,24 @@ class Optimizers(nn.Module):
         for name, rate in rates.items():
             self.parts[name].learning_rate.fill_(rate)
 
-    def minimize(self, loss: Tensor, settings: OptimizerSettings, scale_loss: bool = False) -> Metrics:
-        """Take one step. ``scale_loss`` keeps small float16 gradients from rounding to zero."""
+    def minimize(
+        self,
+        loss: Tensor,
+        settings: OptimizerSettings,
+        scale_loss: bool = False,
+        average: Callable[[list[Tensor]], None] = lambda gradients: None,
+    ) -> Metrics:
+        """Take one step.
+
+        :param scale_loss: Keep small float16 gradients from rounding to zero
+        :param average: Turns the gradients into those of the whole batch, where ``loss`` is only of a share
+        """
         for part in self.parts.values():
             part.forget_gradient()  # an update that raised, or a failed capture, may have left one
         (loss * self.loss_scale if scale_loss else loss).backward()
         with torch.no_grad():
             gradients = {name: part.take_gradient() for name, part in self.parts.items()}
+            average(list(gradients.values()))
             if scale_loss:
                 torch._foreach_div_(list(gradients.values()), self.loss_scale)
             norms = {name: gradient.dot(gradient).sqrt() for name, gradient in gradients.items()}

@@ -26,6 +26,11 @@ class Randomness:
         self.acting.manual_seed(int(self.exploration.integers(2**63)))
         self.updates.manual_seed(int(updates.generate_state(1)[0]))
 
+    def part_from_rank_0(self, rank: int) -> None:
+        """Give another rank draws of its own, from a state that all ranks have."""
+        if rank:
+            self.seed(int(self.replay.integers(2**62)) + rank)
+
     def get_state(self) -> dict[str, Any]:
         """Give the state as JSON."""
         state: dict[str, Any] = {name: getattr(self, name).bit_generator.state for name in ("exploration", "replay")}

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_dreamer.config.settings import RunSettings
@@ -40,6 +39,7 @@ class Ledger:
     collected_steps: int = 0
     training_steps: int = 0  # those collected once training could begin
     replayed_rows: int = 0
+    offline_rows: int = 0  # those that learn_offline replayed
     owed_rows: float = 0.0
     # The rollout under way. A run that stops inside one finishes it later, and so trains when an unbroken run would.
     rollout_steps: int = 0  # of all envs at once, as train_freq counts them
@@ -47,14 +47,24 @@ class Ledger:
     rollout_training_steps: int = 0
     postponed_updates: int = 0  # due, but cut short by a signal
 
-    def record_step(self, dones: np.ndarray, settings: RunSettings, can_sample: bool) -> None:
+    @property
+    def train_ratio(self) -> float:
+        """The ratio achieved so far."""
+        return (self.replayed_rows - self.offline_rows) / max(self.training_steps, 1)
+
+    def random_steps(self, learning_starts: int) -> int:
+        """Give the number of random steps in the agent's life. One that has learned offline needs none."""
+        return 0 if self.offline_rows else learning_starts
+
+    def record_step(self, steps: int, episodes: int, settings: RunSettings, can_sample: bool) -> None:
         """Count one step of each env. Those spent waiting earn no updates, so no burst follows."""
-        self.collected_steps += len(dones)
-        earning = min(len(dones), max(self.collected_steps - settings.learning_starts, 0)) if can_sample else 0
+        self.collected_steps += steps
+        past_random = max(self.collected_steps - self.random_steps(settings.learning_starts), 0)
+        earning = min(steps, past_random) if can_sample else 0
         self.training_steps += earning
         self.owed_rows += earning * (settings.train_ratio or 0)
         self.rollout_steps += 1
-        self.rollout_episodes += int(dones.sum())
+        self.rollout_episodes += episodes
         self.rollout_training_steps += earning
 
     def end_rollout(self, settings: RunSettings, can_sample: bool) -> int:

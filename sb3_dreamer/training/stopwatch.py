@@ -20,16 +20,20 @@ def frames_per_step(env: VecEnv | None) -> int:
 
 
 class Stopwatch:
-    """Times named phases on the host, and marks them as regions for ``torch.profiler``."""
+    """Times named phases of one thread on the host, and marks them as regions for ``torch.profiler``."""
 
     def __init__(self) -> None:
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._nested = 0.0
+        self.beside: Stopwatch | None = None  # a background learner's
         self.restart(0, 0, 0)
 
     def restart(self, steps: int, updates: int, replayed_rows: int) -> None:
         """Begin a new interval at these counts."""
         self._started, self._counts = time.perf_counter(), (steps, updates, replayed_rows)
-        self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._nested = 0.0
+        self._seconds, self._nested = defaultdict(float), 0.0
+        if self.beside is not None:
+            self.beside.restart(steps, updates, replayed_rows)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -55,6 +59,9 @@ class Stopwatch:
         logger.record("speed/replayed_steps_per_s", rows / elapsed)
         for name, seconds in {**self._seconds, "other": elapsed - sum(self._seconds.values())}.items():
             logger.record(f"time_share/{name}", seconds / elapsed)
+        if self.beside is not None:
+            for name, seconds in self.beside._seconds.copy().items():
+                logger.record(f"time_share/{name}", seconds / elapsed)
         if device.type == "cuda":
             logger.record("speed/gpu_memory_mb", torch.cuda.max_memory_reserved(device) / 2**20)
         self.restart(*counts)

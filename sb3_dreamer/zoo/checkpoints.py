@@ -14,19 +14,24 @@ from sb3_dreamer.archives import NewerFormatError, refuse_newer
 from sb3_dreamer.atomic import rename_durably, replacing
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.replay.journal import Journal
+from sb3_dreamer.replay.journal import Index, Journal
 from sb3_dreamer.replay.placement import NoRoomError
+from sb3_dreamer.training.distributed import Ranks
 from sb3_dreamer.zoo.reporting import one_line
 
 _FORMAT_VERSION = 1
 
 
 class Checkpoints:
-    """Numbered folders, each of which gets its name only once it is whole. They share one journal of replay."""
+    """Numbered folders, each of which gets its name only once it is whole. They share one journal of replay a rank.
 
-    def __init__(self, folder: Path) -> None:
+    With several ranks, all call :meth:`save` and :meth:`load` together, and only rank 0 touches the numbered folders.
+    """
+
+    def __init__(self, folder: Path, ranks: Ranks | None = None) -> None:
         self.folder = folder
-        self._journal = Journal(folder / "replay")
+        self._ranks = ranks or Ranks()
+        self._journal = Journal(folder / ("replay" if self._ranks.leads else f"replay.rank{self._ranks.rank}"))
         self._partial = folder / "partial"
         self._latest: Path | None = None  # of those that this process has written or read
 
@@ -40,20 +45,22 @@ class Checkpoints:
 
         :param run_state: JSON that :meth:`load` gives back
         """
+        shard: Index | OSError
         try:
-            saved = self._write(model, run_state)
-            previous, self._latest = self._latest, saved
-            for path in self.all():
-                if path != saved and not (keep_previous and path == previous):
-                    # Take the name away first, so that a kill leaves no half of a checkpoint under it.
-                    shutil.rmtree(path.rename(self._partial))
+            shard = self._journal.save(model.replay_buffer)
+        except OSError as error:
+            shard = error
+        shards = self._ranks.collect(shard)
+        try:
+            for each in shards:
+                if isinstance(each, OSError):
+                    raise each
+            if self._ranks.leads:
+                self._replace_older(self._write(model, {"run": run_state, **_name_shards(shards)}), keep_previous)
         finally:
-            shutil.rmtree(self._partial, ignore_errors=True)
-            # If any checkpoint cannot be read just now, the files that it needs are unknown, and all stay.
-            with suppress(OSError, ValueError, KeyError):
-                self._journal.prune([_read_state(path)["replay"] for path in self.all()])
+            self._tidy()
 
-    def _write(self, model: Dreamer, run_state: dict[str, Any]) -> Path:
+    def _write(self, model: Dreamer, state: dict[str, Any]) -> Path:
         partial = self._partial
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
@@ -61,26 +68,46 @@ class Checkpoints:
         if (normalization := model.get_vec_normalize_env()) is not None:
             with replacing(partial / "vecnormalize.pkl") as file:
                 pickle.dump(normalization, file)
-        state = {"format_version": _FORMAT_VERSION, "run": run_state, "replay": self._journal.save(model.replay_buffer)}
         with replacing(partial / "state.json") as file:
-            file.write(json.dumps(state).encode())
+            file.write(json.dumps({"format_version": _FORMAT_VERSION, **state}).encode())
         number = max((int(path.name) for path in self.all()), default=0) + 1
         rename_durably(partial, saved := self.folder / f"{number:06}")
         return saved
 
-    def load(self, env: VecEnv, **arguments: Any) -> tuple[Dreamer, dict[str, Any]]:
-        """Restore the newest checkpoint that is whole. ``arguments`` are those of ``Dreamer.load``."""
-        faults: list[str] = []
+    def _replace_older(self, saved: Path, keep_previous: bool) -> None:
+        previous, self._latest = self._latest, saved
         for path in self.all():
+            if path != saved and not (keep_previous and path == previous):
+                # Take the name away first, so that a kill leaves no half of a checkpoint under it.
+                shutil.rmtree(path.rename(self._partial))
+
+    def _tidy(self) -> None:
+        kept = None
+        if self._ranks.leads:
+            shutil.rmtree(self._partial, ignore_errors=True)
+            # If any checkpoint cannot be read just now, the files that it needs are unknown, and all stay.
+            with suppress(OSError, ValueError, KeyError):
+                kept = [_shards(_read_state(path)) for path in self.all()]
+        if (kept := self._ranks.collect(kept)[0]) is not None:
+            with suppress(OSError, KeyError, IndexError):
+                self._journal.prune([shards[self._ranks.rank] for shards in kept])
+
+    def load(self, env: VecEnv, **arguments: Any) -> tuple[Dreamer, dict[str, Any]]:
+        """Restore the newest checkpoint that is whole for all ranks. ``arguments`` are those of ``Dreamer.load``."""
+        faults: list[str] = []
+        for name in self._ranks.collect([path.name for path in self.all()])[0]:
+            path, fault = self.folder / name, None
             try:
                 restored = self._load(path, env, arguments)
-            except (NewerFormatError, NoRoomError):
+            except (NewerFormatError, NoRoomError, _OtherRanksError):
                 raise  # the checkpoint is sound, and going back to an older one would lose it
             except (ValueError, KeyError, TypeError, EOFError, OSError, pickle.UnpicklingError) as error:
-                faults.append(f"{path}: {one_line(error)}")
+                fault = f"{path}: {one_line(error)}"
+            if fault := next(filter(None, self._ranks.collect(fault)), None):
+                faults.append(fault)
                 continue
             if faults:
-                warnings.warn(f"Going back to checkpoint {path.name}, since {' '.join(faults)}", stacklevel=1)
+                warnings.warn(f"Going back to checkpoint {name}, since {' '.join(faults)}", stacklevel=1)
             self._latest = path
             return restored
         advice = "If an agent.zip there is whole, -i continues it without replay."
@@ -88,12 +115,29 @@ class Checkpoints:
 
     def _load(self, path: Path, env: VecEnv, arguments: dict[str, Any]) -> tuple[Dreamer, dict[str, Any]]:
         state = _read_state(path)
+        if len(shards := _shards(state)) != self._ranks.size:
+            raise _OtherRanksError(
+                f"{path} holds the replay of {len(shards)} rank(s), and this job has {self._ranks.size}. "
+                f"Resume it with {len(shards)}, or continue its agent in a new run with -i."
+            )
         model = Dreamer.load(path / "agent.zip", env, **arguments)
-        self._journal.load(model.replay_buffer, state["replay"])
+        self._journal.load(model.replay_buffer, shards[self._ranks.rank])
         if (live := model.get_vec_normalize_env()) is not None:
             saved = vars(pickle.loads((path / "vecnormalize.pkl").read_bytes()))
             vars(live).update({name: saved[name] for name in ("obs_rms", "ret_rms") if name in saved})
         return model, state["run"]
+
+
+class _OtherRanksError(DreamerError):
+    """A checkpoint of another number of ranks."""
+
+
+def _name_shards(shards: list[Any]) -> dict[str, Any]:
+    return {"replay": shards[0], "replay_of_other_ranks": shards[1:]}
+
+
+def _shards(state: dict[str, Any]) -> list[Index]:
+    return [state["replay"], *state.get("replay_of_other_ranks", ())]
 
 
 def _read_state(checkpoint: Path) -> dict[str, Any]:

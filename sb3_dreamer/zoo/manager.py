@@ -20,6 +20,8 @@ from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.callbacks import VideoCallback
+from sb3_dreamer.training.callback_lists import ProgressBar
+from sb3_dreamer.training.distributed import Ranks
 from sb3_dreamer.training.stopwatch import frames_per_step
 from sb3_dreamer.zoo.entry import with_schedules
 from sb3_dreamer.zoo.env_building import blaming_env_kwargs, vec_env_maker
@@ -40,6 +42,7 @@ class DreamerManager(ExperimentManager):
     def __init__(self, experiment: Experiment, args: argparse.Namespace, *more: Any, **options: Any) -> None:
         super().__init__(args, *more, **options)
         self.experiment = experiment
+        self.ranks = Ranks.current()
         self.n_timesteps = 0  # the entry already has the value of -n
         self._folder_suffix = options.get("uuid_str", "")
 
@@ -58,6 +61,7 @@ class DreamerManager(ExperimentManager):
         self.eval_env_kwargs = {**self.env_kwargs, **changes}  # the zoo leaves an entry's out of evaluation
         places = {**self.experiment.env_places, **dict.fromkeys(changes if eval_env else (), "--eval-env-kwargs")}
         maker = vec_env_maker(self.experiment.env_id, self.algo, self.args.gym_packages, self.appends_to_monitor)
+        maker = partial(maker, start_index=self.ranks.rank * n_envs)  # numbers the seeds and the monitor files
         with blaming_env_kwargs(self.experiment.env_id, places), replaced(rl_zoo3.exp_manager, make_vec_env=maker):
             return super().create_envs(n_envs, eval_env, no_log)
 
@@ -88,13 +92,20 @@ class DreamerManager(ExperimentManager):
 
     def create_callbacks(self) -> None:
         """Add the clock of ``plot`` and the TensorBoard video to the zoo's callbacks."""
+        if self.show_progress:
+            self.show_progress = False
+            self.callbacks.append(ProgressBar())
+        # The zoo divides these by this process's envs, and they count the steps of all ranks.
+        self.save_freq, self.eval_freq = (
+            max(steps // self.ranks.size, 1) if steps > 0 else steps for steps in (self.save_freq, self.eval_freq)
+        )
         super().create_callbacks()
         if self.eval_freq > 0:
             evaluation = self.callbacks[-1]
             assert isinstance(evaluation, EvalCallback)
             evaluation.callback = EvaluationClock(self.run.evaluation_times)
         if self.tensorboard_log and self.args.video_freq > 0:
-            every = max(self.args.video_freq // self.n_envs, 1)
+            every = max(self.args.video_freq // (self.n_envs * self.ranks.size), 1)
             env = self.create_envs(1, eval_env=True)
             self.callbacks.append(VideoCallback(env, every, deterministic=self.deterministic_eval))
 

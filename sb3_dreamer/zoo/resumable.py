@@ -1,5 +1,6 @@
 """A Dreamer run that keeps checkpoints, saves whatever stops it, and can go on in its own folder."""
 
+import shlex
 import signal
 import sys
 import time
@@ -21,6 +22,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from sb3_dreamer.archives import opened_archive, read_json
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.training.distributed import Ranks
 from sb3_dreamer.training.interruptions import Interrupted, deferred_signals
 from sb3_dreamer.training.learner import Learner
 from sb3_dreamer.zoo.checkpoints import Checkpoints
@@ -52,17 +54,23 @@ class ResumableManager(DreamerManager):
     def create_log_folder(self) -> None:
         """Lock the folder. Its settings go in before the envs are built, so that even an early kill can be resumed."""
         super().create_log_folder()
-        self._checkpoints = Checkpoints(self.run.checkpoints)
         try:
             self._held.enter_context(filelock.FileLock(self.run.details / "lock", timeout=0))
         except filelock.Timeout as error:
             raise DreamerError(f"Another process is training in {self.run.path}. Stop it first.") from error
         if not self.args.resume:
             super()._save_config(dict(self.experiment.entry))
-        elif self._checkpoints.all():
-            self._restores = self.continue_training = self.appends_to_monitor = True
+        elif Checkpoints(self.run.checkpoints).all():
+            self._restores = True
         elif any(self.run.path.glob("*.zip")):
             raise DreamerError(f"{self.run.path} has no checkpoint. Continue one of its agents in a new run with -i.")
+        self.ranks.collect((self.run, self._restores))  # the other ranks are waiting to hear
+        self._open_checkpoints()
+
+    def _open_checkpoints(self) -> None:
+        self._checkpoints = Checkpoints(self.run.checkpoints, self.ranks)
+        if self._restores:
+            self.continue_training = self.appends_to_monitor = True
 
     def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
         pass
@@ -77,7 +85,8 @@ class ResumableManager(DreamerManager):
                 raise DreamerError(f"With --resume, -n is the run's total, and it has taken {done:,} steps already.")
             self._state = replace(self._state, last_step=self._state.first_step + self.args.n_timesteps)
         self._protect_later_agent(model.num_timesteps, self._state.last_step)
-        env.seed((self.seed + model.num_timesteps) % 2**31)  # or every resume would begin with the same episodes
+        # Or every resume would begin with the same episodes.
+        env.seed(self.ranks.own_seed((self.seed + model.num_timesteps) % 2**31, env.num_envs))
         return model
 
     def _protect_later_agent(self, step: int, last_step: int) -> None:
@@ -113,6 +122,7 @@ class ResumableManager(DreamerManager):
             partial(self._save_checkpoint, model, state),
             self.args.checkpoint_seconds,
             self.save_freq,
+            self.ranks,
         )
         callbacks = [*self.callbacks, schedule]  # last, so that a checkpoint has its own step's evaluation
         options = {} if self.log_interval == -1 else {"log_interval": max(self.log_interval, 0)}
@@ -125,10 +135,13 @@ class ResumableManager(DreamerManager):
                 self._save_after(error, model, schedule)
             else:
                 schedule.save(keep_previous=False)
-                super().save_trained_model(model)
+                self._save_agent(model)
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
         """Do nothing: :meth:`learn` has saved, while signals were still held back."""
+
+    def _save_agent(self, model: Dreamer) -> None:
+        super().save_trained_model(model)
 
     def _save_after(self, error: BaseException, model: Dreamer, schedule: "_Schedule") -> None:
         for callback in self.callbacks:
@@ -136,10 +149,13 @@ class ResumableManager(DreamerManager):
                 callback.on_training_end()
         # An update that broke off may have changed some weights and not others.
         is_torn = any(frame.f_code is Learner.update.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
-        if schedule.has_begun and not is_torn:
+        # A checkpoint needs every rank, and only a signal stops them all at one step.
+        if schedule.has_begun and not is_torn and (self.ranks.size == 1 or isinstance(error, Interrupted)):
             schedule.save()
-            super().save_trained_model(model)
+            self._save_agent(model)
         command = shell_command("sb3-dreamer", "train", "--resume", self.save_path)
+        if self.ranks.size > 1:
+            command = f"run the same torchrun command with {shlex.join(['--resume', self.save_path])}"
         print(f"Stopped at {model.num_timesteps:,} agent steps. To go on: {command}", flush=True)
         if isinstance(error, Interrupted):
             sys.exit(0 if error.number == signal.SIGINT else 128 + error.number)
@@ -158,8 +174,11 @@ class ResumableManager(DreamerManager):
 class _Schedule(BaseCallback):
     """Saves every so many ``seconds``, unless they are negative, and also every ``steps`` of all envs at once."""
 
-    def __init__(self, begin: Callable[[], None], save: Callable[[bool], None], seconds: float, steps: int) -> None:
+    def __init__(
+        self, begin: Callable[[], None], save: Callable[[bool], None], seconds: float, steps: int, ranks: Ranks
+    ) -> None:
         super().__init__()
+        self._ranks = ranks
         self._begin, self._save, self._seconds, self._steps = begin, save, seconds, steps
         self._saved_at = time.monotonic()
         self.has_begun = False
@@ -171,12 +190,15 @@ class _Schedule(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._begin()
-        self.n_calls = (self.num_timesteps - self.model._num_timesteps_at_start) // self.model.n_envs
+        self.n_calls = (self.num_timesteps - self.model._num_timesteps_at_start) // (
+            self.model.n_envs * self._ranks.size
+        )
         self.has_begun = True
         if not self.n_calls:  # so that no agent is ever saved in a folder that cannot be resumed
             self.save()
 
     def _on_step(self) -> bool:
-        if time.monotonic() - self._saved_at >= self._seconds or (self._steps > 0 and self.n_calls % self._steps == 0):
+        is_time = self._seconds >= 0 and self._ranks.anyone(time.monotonic() - self._saved_at >= self._seconds)
+        if is_time or (self._steps > 0 and self.n_calls % self._steps == 0):
             self.save()
         return True

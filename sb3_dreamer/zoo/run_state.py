@@ -14,6 +14,7 @@ from stable_baselines3.common.logger import TensorBoardOutputFormat
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[attr-defined]
 
 from sb3_dreamer.atomic import replacing
+from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.training.interruptions import interruptible
 
 _MONITORS, _TIMES = "*.monitor.csv", "evaluation_times.csv"
@@ -60,7 +61,7 @@ class RunState:
         else:
             (folder / "evaluations.npz").unlink(missing_ok=True)
 
-    def restore(self, model: BaseAlgorithm, callbacks: list[BaseCallback]) -> None:
+    def restore(self, model: Dreamer, callbacks: list[BaseCallback]) -> None:
         """Set the clocks and the callbacks of a ``learn()`` that has just begun."""
         assert model.env is not None
         model.start_time, model._num_timesteps_at_start = time.time_ns() - int(self.seconds * 1e9), self.first_step
@@ -70,7 +71,7 @@ class RunState:
                 start = Event(session_log=SessionLog(status=SessionLog.START))
                 output.writer._get_file_writer().add_event(start, model.num_timesteps + 1)
         for callback in callbacks:
-            callback.n_calls = (model.num_timesteps - self.first_step) // model.n_envs
+            callback.n_calls = (model.num_timesteps - self.first_step) // model._all_envs
         if (evaluation := _evaluation(callbacks)) is not None:
             for name, values in self.evaluations.items():
                 setattr(evaluation, _EVALUATIONS[name], list(values))

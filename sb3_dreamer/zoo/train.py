@@ -10,10 +10,12 @@ from functools import partial
 import rl_zoo3.train
 
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.training.distributed import Ranks
 from sb3_dreamer.zoo.experiment import plan
 from sb3_dreamer.zoo.flags import Parser, require_at_least
 from sb3_dreamer.zoo.manager import DreamerManager
 from sb3_dreamer.zoo.patching import replaced, run_script
+from sb3_dreamer.zoo.ranks import FollowerManager, as_rank
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.resumable import ResumableManager
 from sb3_dreamer.zoo.resume_flags import plan_resumed
@@ -85,7 +87,9 @@ def run(args: argparse.Namespace) -> None:
     if args.storage and not args.optimize_hyperparameters:  # the zoo writes the flags and the command into the run
         address, args.storage = args.storage, without_password(args.storage)
         command = [word.replace(address, args.storage) for word in command]
-    with replaced(sys, orig_argv=command):
+    ranks = Ranks.current()
+    with replaced(sys, orig_argv=command), as_rank(args, ranks):
+        manager = manager if ranks.leads else FollowerManager
         run_script(rl_zoo3.train.train, args, ExperimentManager=partial(manager, experiment))
 
 

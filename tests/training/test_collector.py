@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import (
 from torch.testing import assert_close
 
 from sb3_dreamer import Dreamer
+from sb3_dreamer.replay.normalization import Normalization
 from tests.helpers import perturb, rows, tiny
 from tests.tasks import AnySpaces, Echo
 
@@ -135,7 +136,7 @@ def test_vec_normalize_stores_raw_rows_and_normalises_when_sampling(tmp_path):
         stream["observation0"][:, :3] = stream["observation0"][:, :3].round(4)
         assert_whole_episodes(stream, length)
     windows = model.replay_buffer.choose(5)
-    raw, normalized = model.replay_buffer.read(windows), model.replay_buffer.read(windows, normalize)
+    raw, normalized = model.replay_buffer.read(windows), model.replay_buffer.read(windows, Normalization(normalize))
     np.testing.assert_allclose(
         normalized.observation["vector"], normalize.normalize_obs(raw.observation["vector"].numpy())
     )

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sb3_dreamer import DreamerError
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.config.settings import BehaviorSettings, OptimizerSettings, WorldModelSettings
+from sb3_dreamer.config.settings import RunSettings, Settings
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.training.learner import Learner, make_optimizers
 from tests.helpers import VERSIONS, perturb, rows, same, tiny, weights, with_batch
@@ -222,7 +222,7 @@ def test_a_whole_update_runs_on_the_meta_device(mix):
     model = (tiny(mix, env) if isinstance(mix, str) else agent_with({**mix, "precision": "float32"})).learn(10)
     batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), model.replay_buffer.sample(4))
     policy = model.policy.to("meta")
-    learner = Learner(policy, make_optimizers(policy), model._learner.settings, model._stopwatch)
+    learner = Learner(policy, make_optimizers(policy), model._learner.settings, model._stopwatch, model._ranks)
     with DeviceWatch() as watch:
         latents, metrics = learner.update(batch, learner.draw_noise(batch, None))
         learner.optimizers.minimize(
@@ -246,6 +246,9 @@ CHANGED = dict(
     gamma=0.5,
     discount_in_continue=True,
     reconstruction_coef=0.1,
+    redundancy_coef=0.001,
+    disagreement_coef=0.1,
+    task_reward_coef=1.0,
     reward_coef=0.1,
     continue_coef=0.1,
     kl_prior_coef=0.1,
@@ -273,12 +276,17 @@ CHANGED = dict(
 )
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*WorldModelSettings.names(), *BehaviorSettings.names(), *OptimizerSettings.names()})
+NEEDED_PARTS = dict(
+    redundancy_coef=dict(representation="decoder_free"),
+    disagreement_coef=dict(exploration="plan2explore"),
+    task_reward_coef=dict(exploration="plan2explore"),
 )
+
+
+@pytest.mark.parametrize("name", sorted({*Settings.names()} - {*RunSettings.names()}))
 def test_every_setting_changes_the_training(name):
     def trained(**change):
-        model = tiny("dmc", Echo(), **change)
+        model = tiny("dmc", Echo(), **NEEDED_PARTS.get(name, {}), **change)
         model.policy.actor_critic.return_range[1] = 5
         return dict(model.learn(22).policy.named_parameters())
 
