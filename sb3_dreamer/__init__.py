@@ -4,6 +4,7 @@ from sb3_dreamer.callbacks import ProfilerCallback, VideoCallback
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.envs.make import make_brax_vec_env, make_env
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.export import export_onnx
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 
@@ -15,6 +16,7 @@ __all__ = [
     "ProfilerCallback",
     "SequenceReplayBuffer",
     "VideoCallback",
+    "export_onnx",
     "make_brax_vec_env",
     "make_env",
 ]

@@ -39,6 +39,7 @@ from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.replay.datasets import read_episodes, write_episodes
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.training.background import AtRest, Background
 from sb3_dreamer.training.callback_lists import as_one_callback
@@ -595,6 +596,17 @@ class Dreamer(OffPolicyAlgorithm):
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout may pass the budget, and a linear schedule must not turn negative there.
         self._current_progress_remaining = max(1 - num_timesteps / max(total_timesteps, 1), 0.0)
+
+    def add_episodes(self, episodes: Any) -> Self:
+        """Add recorded episodes to replay. If any is faulty, none is added.
+
+        :param episodes: Dicts of arrays, the path of a saved replay file, or a Minari dataset; see docs/offline.md
+        :return: The agent
+        """
+        checked = read_episodes(episodes, self.replay_buffer)
+        self._end_episodes()
+        write_episodes(checked, self.replay_buffer)
+        return self
 
     def save_replay_buffer(self, path: File) -> None:
         """Save the rows in replay. If that fails or is killed, an earlier file at ``path`` stays whole.

@@ -22,6 +22,7 @@ _CONV_BATCH = 16  # with fewer images, PyTorch runs a 1 x 1 convolution through 
 def _use_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         PREFER_ONEDNN
+        and not torch.compiler.is_exporting()  # ONNX has no such operator, and the size test would limit the batch
         and x.numel() // x.shape[-1] * weight.numel() >= _SMALLEST_PRODUCT
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32

@@ -56,6 +56,19 @@ class Streams:
             column[streams, slots] = values.get(name, 0)
         self.written[streams] += 1
 
+    def extend(self, stream: int, values: Mapping[str, np.ndarray]) -> None:
+        """Add as many rows to one stream as ``values`` have, at most its capacity. Other columns become zero."""
+        rows = self.written[stream] + np.arange(len(next(iter(values.values()))))
+        self.claim(int(rows[-1]) + 1)
+        for name, column in self._columns.items():
+            column[stream, rows % self.capacity] = values.get(name, 0)
+        self.written[stream] += len(rows)
+
+    def view(self, name: str, stream: int) -> np.ndarray:
+        """Give all of a stream's values without copying them. It must not have evicted any."""
+        assert not self.oldest[stream]
+        return self._columns[name][stream, : self.written[stream]]
+
     def read(self, name: str, streams: np.ndarray | int, rows: np.ndarray) -> np.ndarray:
         """Copy values out. ``streams`` and ``rows`` broadcast against each other."""
         return self._columns[name][streams, rows % self.capacity]

@@ -18,6 +18,10 @@ from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, MOST_NUMBERS, classes_a
 from sb3_dreamer.spaces.transfer import to_device
 
 
+def _as_in_space(flat: Tensor, space: Any) -> Tensor:
+    return flat.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
+
+
 class BoxActions:
     """Continuous actions."""
 
@@ -43,6 +47,17 @@ class BoxActions:
         if not np.issubdtype(self.space.dtype, np.floating):
             action = action.round()
         return action.clip(self.space.low, self.space.high).astype(self.space.dtype)
+
+    def to_env_tensor(self, action: Tensor) -> Tensor:
+        """Do :meth:`to_stored` and :meth:`to_env` in tensors, for an exported graph."""
+        middle, radius, low, high = (
+            torch.tensor(np.ravel(values), dtype=torch.float64)
+            for values in (self._middle, self._radius, self.space.low, self.space.high)
+        )
+        action = middle + radius * action.double()
+        if not np.issubdtype(self.space.dtype, np.floating):
+            action = action.round()
+        return _as_in_space(action.clamp(low, high), self.space)
 
     def from_env(self, action: np.ndarray) -> np.ndarray:
         """Undo :meth:`to_env`. An action past the bounds stays past them."""
@@ -86,6 +101,11 @@ class DiscreteActions:
     def to_env(self, stored: np.ndarray) -> np.ndarray:
         """Convert the stored form."""
         return stored.copy()
+
+    def to_env_tensor(self, action: Tensor) -> Tensor:
+        """Do :meth:`to_stored` and :meth:`to_env` in tensors, for an exported graph."""
+        index = action.unflatten(-1, (self._most_classes, -1)).argmax(-2)
+        return _as_in_space(index + torch.tensor(self._starts), self.space)
 
     def from_env(self, action: np.ndarray) -> np.ndarray:
         """Undo :meth:`to_env`."""

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from sb3_dreamer.errors import DreamerError, unknown_name
-from sb3_dreamer.zoo import enjoy, plot, record, register, train
+from sb3_dreamer.zoo import enjoy, export, plot, record, register, train
 from sb3_dreamer.zoo.reporting import one_line
 
-_COMMANDS = {"train": train, "enjoy": enjoy, "record": record, "plot": plot}
+_COMMANDS = {"train": train, "enjoy": enjoy, "record": record, "plot": plot, "export": export}
 _USAGE = """usage: sb3-dreamer COMMAND [--help] ...
 
 Dreamer and its baselines, with RL Zoo's flags and YAML.
@@ -15,7 +15,8 @@ Dreamer and its baselines, with RL Zoo's flags and YAML.
   train   Train an agent, or tune one with Optuna
   enjoy   Watch a trained agent
   record  Write a video of a trained agent
-  plot    Draw learning curves over seeds"""
+  plot    Draw learning curves over seeds
+  export  Write a trained Dreamer as an ONNX file"""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -54,7 +54,8 @@ def free_port():
 
 def whole_batches(folder):
     """Save a V3 agent with three batches and their noise, and give the agent after it has trained on them."""
-    model = tiny("dreamer-v3", warmup_updates=0, learning_starts=1000).learn(60)
+    # LaProp would blow a gradient that is only rounding error up to a full step.
+    model = tiny("dreamer-v3", optimizer="adam", adam_eps=1e-4, warmup_updates=0, learning_starts=1000).learn(60)
     perturb(model.policy)
     model.policy.actor_critic.return_range[1] = 3  # above the floor, so that the percentiles reach the actor
     model.save(folder / "start")

@@ -1,0 +1,42 @@
+"""Time updates from 64 x 64 pixels with a decoder and without, taking turns.
+
+python benchmarks/decoder_free.py
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+
+from sb3_dreamer import Dreamer, make_env
+
+AGENTS = {"dmc-vision": {}, "dreamer-v3": dict(size="1m")}
+
+
+def main() -> None:
+    """Run the command."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+
+    for preset, settings in AGENTS.items():
+        seconds: dict[Dreamer, list[float]] = {}
+        for representation in ("decoder", "decoder_free"):
+            env = make_env("dm_control/cartpole-swingup-v0", pixels=True)
+            model = Dreamer(preset, env, representation=representation, compile=False, seed=0, **settings).learn(100)
+            model.train(2)
+            seconds[model] = []
+        for _ in range(arguments.rounds):
+            for model, times in seconds.items():
+                started = time.perf_counter()
+                model.train(1)
+                times.append(time.perf_counter() - started)
+        decoder, free = map(statistics.median, seconds.values())
+        print(f"{preset}: {1000 * decoder:.0f} ms with a decoder, {1000 * free:.0f} without: {decoder / free:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Measure async collection, real-time acting and two ranks, each against its plain counterpart. Run it alone.
+
+python benchmarks/scaling.py [overlap] [real-time] [ranks]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from sb3_dreamer import Dreamer, make_env
+
+ENV = "dm_control/walker-walk-v0"
+ROUNDS = 3
+PERIOD = 0.05  # seconds between the real-time env's ticks
+UPDATE_SECONDS = 0.2
+
+
+class Slow(gym.Wrapper):
+    """Waits in every step, as for a simulator elsewhere."""
+
+    seconds = 0.0
+
+    def step(self, action: np.ndarray) -> tuple:
+        time.sleep(self.seconds)
+        return super().step(action)
+
+
+class Ticking(gym.Wrapper):
+    """Gives an observation at each tick of a clock. The action is on time if it comes before the next."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.latencies: list[float] = []
+        self.tick: float | None = None
+
+    def step(self, action: np.ndarray) -> tuple:
+        now = time.perf_counter()
+        if self.tick is not None:
+            self.latencies.append(now - self.tick)
+        self.tick = max((self.tick or now) + PERIOD, now)
+        result = super().step(action)
+        time.sleep(max(self.tick - time.perf_counter(), 0))
+        return result
+
+
+def seconds_an_update(model: Dreamer, updates: int = 10) -> float:
+    """Time updates alone."""
+    model.train(1)
+    started = time.perf_counter()
+    model.train(updates)
+    return (time.perf_counter() - started) / updates
+
+
+def overlap() -> None:
+    """Train with an env that waits as long as the updates take."""
+    env = Slow(make_env(ENV))
+    model = Dreamer("dmc", env, train_ratio=64, learning_starts=100, seed=0).learn(100)
+    env.seconds = seconds_an_update(model, 30) / 4  # there is an update every four steps
+    rates: dict[bool, list[float]] = {False: [], True: []}
+    for _ in range(ROUNDS):
+        for model.async_collection, results in rates.items():
+            started, updates = time.perf_counter(), model._n_updates
+            model.learn(300, reset_num_timesteps=False)
+            results.append(300 / (time.perf_counter() - started))
+            assert model._n_updates - updates == 75
+    plain, overlapped = map(statistics.median, rates.values())
+    print(f"Waiting {1000 * env.seconds:.0f} ms a step: {plain:.1f} steps/s synchronous and {overlapped:.1f} async")
+    print(f"Ratio: {overlapped / plain:.2f}")
+
+
+def real_time() -> None:
+    """Act at 20 Hz while the learner runs 200 ms updates without a pause."""
+    model = Dreamer("dmc", make_env(ENV), learning_starts=100, seed=0).learn(100)
+    while (seconds := seconds_an_update(model, 5)) < UPDATE_SECONDS:
+        model.batch_size += 4
+    model.train_ratio = model.batch_size * model.batch_length / 2  # twice what can be done
+    for model.async_collection, steps in ((False, 100), ("real_time", 1200)):
+        model.set_env(env := Ticking(make_env(ENV)))
+        updates = model._n_updates
+        model.learn(steps)
+        latencies = 1000 * np.array(env.latencies)
+        print(
+            f"async_collection={model.async_collection!r}: {(latencies <= 1000 * PERIOD).mean():.1%} of "
+            f"{len(latencies)} actions on time, median {np.median(latencies):.1f} ms, worst {latencies.max():.1f} ms, "
+            f"with {model._n_updates - updates} updates of {1000 * seconds:.0f} ms"
+        )
+
+
+def ranks() -> None:
+    """Train V3 at size 1M in one process and in two, with one thread each."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    rates: dict[tuple[int, int], list[float]] = {(1, 16): [], (2, 16): [], (2, 32): []}
+    for _ in range(ROUNDS):
+        for (count, batch_size), results in rates.items():
+            command = [*torchrun, f"--nproc-per-node={count}", __file__, "--as-rank-with-batch", str(batch_size)]
+            job = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE, check=True)
+            results.append(float(job.stdout))
+    for (count, batch_size), results in rates.items():
+        rate = statistics.median(results)
+        ratio = rate / statistics.median(rates[1, 16])
+        print(f"{count} rank(s), batch_size={batch_size}: {rate:.0f} replayed steps/s, {ratio:.2f}x")
+
+
+def as_rank(batch_size: int) -> None:
+    """Print the rate of twelve updates, with the collection that earns them."""
+    steps_an_update = batch_size * 64 // 512
+    settings = dict(size="1m", batch_size=batch_size, learning_starts=200, compile=False, seed=0, device="cpu")
+    model = Dreamer("dreamer-v3", ENV, **settings).learn(200 + 2 * steps_an_update)
+    started, updates = time.perf_counter(), model._n_updates
+    model.learn(12 * steps_an_update, reset_num_timesteps=False)
+    if os.environ["RANK"] == "0":
+        print((model._n_updates - updates) * batch_size * 64 / (time.perf_counter() - started))
+
+
+def main() -> None:
+    """Run the command."""
+    parts = {"overlap": overlap, "real-time": real_time, "ranks": ranks}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}; by default all")
+    parser.add_argument("--as-rank-with-batch", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    if arguments.as_rank_with_batch:
+        as_rank(arguments.as_rank_with_batch)
+        return
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"{unknown.pop()!r} is none of {', '.join(parts)}")
+    for name in arguments.parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
