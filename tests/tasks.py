@@ -126,24 +126,37 @@ class Recall(gym.Env):
 
 
 class Maze(gym.Env):
-    """A winding corridor of 31 cells with no reward. Random actions seldom pass its second bend in 40 steps."""
+    """A point in four rooms with no reward. It starts in a corner, and moves at most half a cell along each axis."""
 
-    PLAN = (".......", "######.", ".......", ".######", ".......", "######.", ".......")
+    PLAN = (
+        ".....#.....",
+        ".....#.....",
+        "...........",
+        "...........",
+        ".....#.....",
+        "##..###..##",
+        ".....#.....",
+        "...........",
+        "...........",
+        ".....#.....",
+        ".....#.....",
+    )
 
     def __init__(self):
-        self.observation_space = spaces.MultiDiscrete([7, 7])
-        self.action_space = spaces.Discrete(4)
+        self.observation_space = spaces.Box(0, 11, (2,), np.float32)
+        self.action_space = spaces.Box(-0.5, 0.5, (2,), np.float32)
         self.visited = set()
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.cell, self.steps = (0, 0), 0
-        return np.array(self.cell), {}
+        self.position, self.steps = np.full(2, 0.5, np.float32), 0
+        return self.position, {}
 
     def step(self, action):
-        row, column = np.add(self.cell, [(0, 1), (1, 0), (0, -1), (-1, 0)][action]).tolist()
-        if 0 <= row < 7 and 0 <= column < 7 and self.PLAN[row][column] == ".":
-            self.cell = row, column
-        self.visited.add(self.cell)
+        for move in np.diag(action):  # one axis at a time, so that it slides along walls
+            row, column = np.floor(self.position + move).astype(int).tolist()
+            if 0 <= row < 11 and 0 <= column < 11 and self.PLAN[row][column] == ".":
+                self.position = self.position + move
+                self.visited.add((row, column))
         self.steps += 1
-        return np.array(self.cell), 0.0, False, self.steps == 40, {}
+        return self.position, 0.0, False, self.steps == 40, {}
