@@ -1,6 +1,8 @@
 """Dreamer, the agent that learns in its world model's imagination, as a Stable-Baselines3 algorithm."""
 
 from sb3_dreamer.callbacks import ProfilerCallback, VideoCallback
+from sb3_dreamer.dream_callback import DreamCallback
+from sb3_dreamer.dream_env import DreamEnv, DreamVecEnv
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.envs.make import make_brax_vec_env, make_env
 from sb3_dreamer.errors import DreamerError
@@ -10,6 +12,9 @@ from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 
 __version__ = "0.1.0"
 __all__ = [
+    "DreamCallback",
+    "DreamEnv",
+    "DreamVecEnv",
     "Dreamer",
     "DreamerError",
     "DreamerPolicy",

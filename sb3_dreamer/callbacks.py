@@ -1,6 +1,5 @@
 """Callbacks."""
 
-import io
 import itertools
 import pathlib
 import warnings
@@ -8,13 +7,11 @@ import warnings
 import gymnasium as gym
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import TensorBoardOutputFormat
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
-from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[attr-defined]
 
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.video import play, steps_per_second, write_gif
+from sb3_dreamer.video import log_gif, play, steps_per_second, tensorboard_writers
 
 _VIDEO_SIDE = 320
 
@@ -30,6 +27,8 @@ class VideoCallback(BaseCallback):
     :param deterministic: As in ``predict``
     """
 
+    _reports_only = True
+
     def __init__(
         self, eval_env: gym.Env | VecEnv, video_freq: int = 100_000, max_steps: int = 1000, deterministic: bool = True
     ) -> None:
@@ -41,8 +40,8 @@ class VideoCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._recorded_at: int | None = None
-        self._outputs = [each for each in self.logger.output_formats if isinstance(each, TensorBoardOutputFormat)]
-        if not self._outputs:
+        self._writers = tensorboard_writers(self.logger)
+        if not self._writers:
             warnings.warn("VideoCallback writes to TensorBoard, which is off. Set tensorboard_log.", stacklevel=1)
 
     def _on_step(self) -> bool:
@@ -55,24 +54,18 @@ class VideoCallback(BaseCallback):
             self._record()
 
     def _record(self) -> None:
-        if not self._outputs or self._recorded_at == self.num_timesteps:
+        if not self._writers or self._recorded_at == self.num_timesteps:
             return
         self._recorded_at = self.num_timesteps
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, self.eval_env)
         frames = itertools.islice(play(self.model, self.eval_env, self._deterministic), self._max_steps)
         try:
-            width, height = write_gif(gif := io.BytesIO(), frames, steps_per_second(self.eval_env), _VIDEO_SIDE)
+            fps = steps_per_second(self.eval_env)
+            log_gif(self._writers, "eval/video", self.num_timesteps, frames, fps, _VIDEO_SIDE)
         except DreamerError as error:
             warnings.warn(f"There will be no videos. {error}", stacklevel=1)
-            self._outputs = []
-            return
-        # SB3's Video needs a moviepy older than the one that RL Zoo installs, and writes nothing without it.
-        image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=gif.getvalue())
-        for output in self._outputs:
-            summary = Summary(value=[Summary.Value(tag="eval/video", image=image)])
-            output.writer._get_file_writer().add_summary(summary, self.num_timesteps)
-            output.writer.flush()
+            self._writers = []
 
 
 class ProfilerCallback(BaseCallback):
@@ -87,6 +80,8 @@ class ProfilerCallback(BaseCallback):
     :param active: Those to record
     :param verbose: 1 to print the path once the trace is written
     """
+
+    _reports_only = True
 
     def __init__(
         self, path: str | pathlib.Path, skip: int = 10, warmup: int = 2, active: int = 3, verbose: int = 0

@@ -37,6 +37,7 @@ from sb3_dreamer.config.resolve import PARTS, resolve, resolve_replay, size_sett
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
+from sb3_dreamer.imagination import Dream, Imagination
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.datasets import read_episodes, write_episodes
@@ -576,6 +577,44 @@ class Dreamer(OffPolicyAlgorithm):
         """Choose an action, and give the state to pass to the next call. See ``DreamerPolicy.predict``."""
         with self._learner.fast_path.acting():
             return self.policy.predict(observation, state, episode_start, deterministic)
+
+    def encode(
+        self, observations: Any, actions: Any, *, deterministic: bool = True, seed: int | None = None
+    ) -> np.ndarray:
+        """Give the latent state at each observation of a sequence, which is read as the start of an episode.
+
+        :param observations: T + 1 observations in the env's own units, time first, or a batch of such sequences
+        :param actions: The T actions taken between them
+        :param deterministic: Take the mode of each latent
+        :param seed: Seed for the latents that are sampled otherwise
+        :return: The recurrent and stochastic states side by side, (T + 1, F) or (batch, T + 1, F)
+        """
+        return Imagination(self.policy, self._learner.settings, self.env, deterministic, seed).encode(
+            observations, actions
+        )
+
+    def imagine(
+        self,
+        observations: Any,
+        actions: Any = None,
+        future_actions: Any = None,
+        *,
+        horizon: int | None = None,
+        deterministic: bool = True,
+        seed: int | None = None,
+    ) -> Dream:
+        """Predict what follows a context, with no env.
+
+        :param observations: The context, as for :meth:`encode`
+        :param actions: The actions within the context; ``None`` if it is a single observation
+        :param future_actions: The actions to take from its last observation on; ``None`` for the policy's
+        :param horizon: Steps for the policy to take; ``None`` for the agent's own ``horizon``
+        :param deterministic: Take the mode of each latent, and of each of the policy's actions
+        :param seed: Seed for what is sampled otherwise
+        :return: The ``actions``, and after each the ``observations``, ``rewards``, ``continues`` and ``latents``
+        """
+        imagination = Imagination(self.policy, self._learner.settings, self.env, deterministic, seed)
+        return imagination.imagine(observations, actions, future_actions, horizon)
 
     def dump_logs(self) -> None:
         """Write the log, with the speed since the last time."""

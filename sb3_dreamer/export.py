@@ -23,7 +23,7 @@ from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.observations import (
     VECTOR,
     ObservationCodec,
-    _channels_last,
+    channels_last,
     channels_come_first,
     is_image,
     subspaces,
@@ -73,7 +73,7 @@ class _TensorCodec(ObservationCodec):
         for name, (key, starts) in self._discrete.items():
             tensors[name] = one_hot(flat[key].long() - torch.tensor(starts), self.discrete_shapes[name][0])
         for name, keys in self._image_keys.items():
-            tensors[name] = torch.cat([_channels_last(entries[key], entries[key].ndim - 1) for key in keys], -1)
+            tensors[name] = torch.cat([channels_last(entries[key], entries[key].ndim - 1) for key in keys], -1)
         return tensors
 
 

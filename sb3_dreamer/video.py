@@ -1,5 +1,6 @@
 """Videos of an agent at its env's own speed."""
 
+import io
 import itertools
 import math
 import pathlib
@@ -10,8 +11,11 @@ from typing import IO
 import imageio_ffmpeg
 import numpy as np
 from PIL import Image
+from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
+from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[attr-defined]
+from torch.utils.tensorboard import SummaryWriter
 
 from sb3_dreamer.atomic import replacing
 from sb3_dreamer.errors import DreamerError
@@ -82,6 +86,23 @@ def write_gif(file: IO[bytes], frames: Iterable[np.ndarray], fps: float, max_sid
     milliseconds = (np.diff([*starts, end]) * 1000 // _GIF_TICKS_PER_SECOND).tolist()
     pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=milliseconds, loop=0)
     return pictures[0].size
+
+
+def tensorboard_writers(logger: Logger) -> list[SummaryWriter]:
+    """Find where a logger writes to TensorBoard."""
+    return [output.writer for output in logger.output_formats if isinstance(output, TensorBoardOutputFormat)]
+
+
+def log_gif(
+    writers: list[SummaryWriter], tag: str, step: int, frames: Iterable[np.ndarray], fps: float, side: float = math.inf
+) -> None:
+    """Write a video to TensorBoard, under IMAGES, shrunk to at most ``side``."""
+    width, height = write_gif(gif := io.BytesIO(), frames, fps, side)
+    # SB3's Video needs a moviepy older than the one that RL Zoo installs, and writes nothing without it.
+    image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=gif.getvalue())
+    for writer in writers:
+        writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
+        writer.flush()
 
 
 def _write_mp4(path: pathlib.Path, frames: Iterable[np.ndarray], fps: float, size: tuple[int, int]) -> None:

@@ -43,13 +43,22 @@ def channels_come_first(shape: tuple[int, ...]) -> bool:
     return middle == last or (first != middle and first < last)
 
 
-def _channels_last(images: torch.Tensor, rank: int) -> torch.Tensor:
+def channels_last(images: torch.Tensor, rank: int) -> torch.Tensor:
     """Lay out images that have ``rank`` axes each as (..., height, width, channels)."""
     if rank == 2:
         return images.unsqueeze(-1)
     if channels_come_first(images.shape[-3:]):
         images = images.movedim(-3, -1)
     return images.movedim(-4, -2).flatten(-2) if rank == 4 else images
+
+
+def _laid_out_as(images: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Undo :func:`channels_last` for images that had ``shape``."""
+    if len(shape) == 2:
+        return images.squeeze(-1)
+    if len(shape) == 4:
+        images = images.unflatten(-1, (shape[0], -1)).movedim(-2, -4)
+    return images.movedim(-1, -3) if channels_come_first(shape[-3:]) else images
 
 
 def check_observation_space(space: spaces.Space) -> None:
@@ -104,7 +113,7 @@ class ObservationCodec:
         by_side: dict[tuple[int, int], dict[Hashable, int]] = {}
         for key, entry in self.entries.items():
             if is_image(entry):
-                height, width, channels = _channels_last(torch.empty(entry.shape), len(entry.shape)).shape
+                height, width, channels = channels_last(torch.empty(entry.shape), len(entry.shape)).shape
                 by_side.setdefault((height, width), {})[key] = channels
             elif isinstance(entry, spaces.Box):
                 self._vector_keys.append(key)
@@ -140,8 +149,27 @@ class ObservationCodec:
         for name, keys in self._image_keys.items():
             # Rendered frames can have negative strides or be read-only, and torch takes neither.
             images = {key: to_device(np.require(entries[key], np.uint8, ["C", "W"]), device) for key in keys}
-            tensors[name] = torch.cat([_channels_last(images[key], len(self.entries[key].shape)) for key in keys], -1)
+            tensors[name] = torch.cat([channels_last(images[key], len(self.entries[key].shape)) for key in keys], -1)
         return tensors
+
+    def from_tensors(self, tensors: Observation) -> Entries:
+        """Undo :meth:`to_tensors`, but for dtypes. A discrete entry may be logits, and becomes its likeliest class."""
+        parts: dict[Hashable, torch.Tensor] = {}
+        if self.vector_size:
+            sizes = [math.prod(self.entries[key].shape) for key in self._vector_keys]
+            parts.update(zip(self._vector_keys, tensors[VECTOR].split(sizes, -1), strict=True))
+        for name, (key, _) in self._discrete.items():
+            logits = tensors[name].cpu()
+            classes, starts = map(torch.from_numpy, classes_and_starts(self.entries[key]))
+            is_padding = torch.arange(logits.shape[-2]).unsqueeze(-1) >= classes
+            parts[key] = logits.masked_fill(is_padding, -math.inf).argmax(-2) + starts
+        parts = {key: flat.reshape((*flat.shape[:-1], *self.entries[key].shape)) for key, flat in parts.items()}
+        for name, keys in self._image_keys.items():
+            height, width, _ = self.image_shapes[name]
+            channels = [math.prod(self.entries[key].shape) // (height * width) for key in keys]
+            for key, images in zip(keys, tensors[name].split(channels, -1), strict=True):
+                parts[key] = _laid_out_as(images, self.entries[key].shape)
+        return {key: parts[key].cpu().numpy() for key in self.entries}
 
     def as_batch(self, observation: Any) -> tuple[Entries, bool]:
         """Check what a user passed to ``predict``, give it one batch axis, and tell whether it had one."""

@@ -8,7 +8,7 @@ from typing import Any
 import rl_zoo3.enjoy
 import rl_zoo3.utils
 from huggingface_sb3 import EnvironmentName
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dreamer.envs.make import register_env
 from sb3_dreamer.errors import DreamerError
@@ -63,6 +63,13 @@ def rebuild_env(run: RunFolder, args: argparse.Namespace, log_dir: str | None = 
         return rl_zoo3.utils.create_test_env(
             env_id, args.n_envs, statistics, args.seed, log_dir, False, entry, run.with_statistics(env_kwargs) | changes
         )
+
+
+def restore_reward_scaling(run: RunFolder, env: VecEnv) -> None:
+    """Have a rebuilt env normalise rewards if training did. The zoo turns that off, but a world model needs it."""
+    if (wrapper := unwrap_vec_normalize(env)) is not None:
+        entry, _ = rl_zoo3.utils.get_saved_hyperparams(str(run.details), norm_reward=True)
+        wrapper.norm_reward = entry["normalize_kwargs"].get("norm_reward", True)
 
 
 def _candidates(args: argparse.Namespace) -> list[RunFolder]:
