@@ -9,7 +9,6 @@ from sb3_dreamer.config.validation import Number
 from sb3_dreamer.dream_pictures import CONTEXT, Comparison
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.imagination import Imagination
 from sb3_dreamer.imagination.replayed import latest_episodes
 from sb3_dreamer.video import log_gif, tensorboard_writers
 
@@ -60,7 +59,7 @@ class DreamCallback(BaseCallback):
         episodes = latest_episodes(model.replay_buffer, _EPISODES, self._context - 1 + self._horizon)
         if not episodes:
             return
-        imagination = Imagination(model.policy, model._learner.settings, model.env, deterministic=True, seed=None)
+        imagination = model._imagination(deterministic=True, seed=None)
         comparisons = [Comparison(imagination, episode, self._context, self._horizon) for episode in episodes]
         returns = [comparison.returns() for comparison in comparisons]
         for name in returns[0]:

@@ -203,7 +203,7 @@ class _Dreams:
 
     def _imagination(self, rng: np.random.Generator) -> Imagination:
         model, seed = self._model, int(rng.integers(2**63))
-        return Imagination(model.policy, model._learner.settings, model.env, self._deterministic, seed)
+        return model._imagination(self._deterministic, seed)
 
     def _checked_start(self, start: Any) -> str | Entries:
         if not isinstance(start, str):

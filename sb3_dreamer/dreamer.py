@@ -29,11 +29,12 @@ from stable_baselines3.common.type_aliases import (
 from stable_baselines3.common.utils import FloatSchedule, configure_logger, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.agent_file import FORMAT_VERSION, check_agent_file
+from sb3_dreamer.agent_file import FORMAT_VERSION, check_agent_file, settings_left_unsaid
 from sb3_dreamer.atomic import File, replacing
 from sb3_dreamer.config.architecture import Exploration, Representation
+from sb3_dreamer.config.changes import Changes
 from sb3_dreamer.config.presets import PRESETS
-from sb3_dreamer.config.resolve import PARTS, resolve, resolve_replay, size_settings, with_one_schedule
+from sb3_dreamer.config.resolve import resolve, resolve_replay
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
@@ -104,6 +105,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param value_convention: Whether a value includes the reward received on arrival; see docs/settings.md
     :param actor_gradient: Through the world model, by REINFORCE, or ``"auto"``: REINFORCE for discrete actions only
     :param ent_coef: Weight of the actor's entropy
+    :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
     :param scale_returns: Divide the actor's objective by the running range of the returns, if above 1
     :param slow_critic: Use a slow copy of the critic to bootstrap from, to regularise towards, or not at all
     :param tau: Share of the way that the slow critic moves
@@ -184,6 +186,7 @@ class Dreamer(OffPolicyAlgorithm):
         value_convention: ValueConvention | None = None,
         actor_gradient: Literal["auto", "dynamics", "reinforce"] | None = None,
         ent_coef: float | None = None,
+        saturation_coef: float | None = None,
         scale_returns: bool | None = None,
         slow_critic: Literal["none", "bootstrap", "regularizer"] | None = None,
         tau: float | None = None,
@@ -589,9 +592,7 @@ class Dreamer(OffPolicyAlgorithm):
         :param seed: Seed for the latents that are sampled otherwise
         :return: The recurrent and stochastic states side by side, (T + 1, F) or (batch, T + 1, F)
         """
-        return Imagination(self.policy, self._learner.settings, self.env, deterministic, seed).encode(
-            observations, actions
-        )
+        return self._imagination(deterministic, seed).encode(observations, actions)
 
     def imagine(
         self,
@@ -613,8 +614,10 @@ class Dreamer(OffPolicyAlgorithm):
         :param seed: Seed for what is sampled otherwise
         :return: The ``actions``, and after each the ``observations``, ``rewards``, ``continues`` and ``latents``
         """
-        imagination = Imagination(self.policy, self._learner.settings, self.env, deterministic, seed)
-        return imagination.imagine(observations, actions, future_actions, horizon)
+        return self._imagination(deterministic, seed).imagine(observations, actions, future_actions, horizon)
+
+    def _imagination(self, deterministic: bool, seed: int | None) -> Imagination:
+        return Imagination(self.policy, self._learner.settings, self.env, deterministic, seed)
 
     def dump_logs(self) -> None:
         """Write the log, with the speed since the last time."""
@@ -716,22 +719,15 @@ class Dreamer(OffPolicyAlgorithm):
     ) -> Self:
         """Load an agent, as in SB3. ``env`` may be an id, and ``kwargs`` may change any setting but the networks'."""
         refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer))
-        from_file = {*Settings.names(), *PARTS, "size", "policy_kwargs", "replay_buffer_kwargs", "train_freq"}
-        changes = with_one_schedule({k: v for k, v in kwargs.items() if v is not None or k not in from_file})
-        architecture = {**size_settings(changes.pop("size", None)), **changes.pop("policy_kwargs", {})}
-        architecture |= {name: changes.pop(name) for name in PARTS if name in changes}
-        replay_changes = changes.pop("replay_buffer_kwargs", {})
+        changes, device = Changes.read(kwargs), choose_device(device)
         vec_env = None if env is None else cls._wrap_env(env)
-        device = choose_device(device)
-        check_agent_file(path)
+        attributes = settings_left_unsaid(check_agent_file(path)) | changes.attributes
         with nullcontext() if force_reset else global_generators_kept():
-            model = super().load(path, vec_env, device, custom_objects, print_system_info, force_reset, **changes)
-        model.set_random_seed(changes.get("seed"))
-        for name, value in architecture.items():
-            if (saved := vars(model.policy.architecture).get(name)) != value:
-                raise DreamerError(f"The saved networks have {name}={saved!r}, not {value!r}. Leave it out of load().")
-        if replay_changes:
-            model.replay_buffer_kwargs = resolve_replay(replay_changes, model.replay_buffer_kwargs)
+            model = super().load(path, vec_env, device, custom_objects, print_system_info, force_reset, **attributes)
+        model.set_random_seed(attributes.get("seed"))
+        changes.check_networks(model.policy.architecture)
+        if changes.replay:
+            model.replay_buffer_kwargs = resolve_replay(changes.replay, model.replay_buffer_kwargs)
             model._setup_replay()
         return model
 

@@ -16,14 +16,10 @@ from torch import Tensor, nn
 from sb3_dreamer.atomic import File, replacing
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.maths.categorical import one_hot
-from sb3_dreamer.maths.records import Observation, State
+from sb3_dreamer.maths.records import State
 from sb3_dreamer.policies import DreamerPolicy, Memory
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.observations import (
-    VECTOR,
-    ObservationCodec,
-    channels_last,
     channels_come_first,
     is_image,
     subspaces,
@@ -63,27 +59,13 @@ def export_onnx(model: Dreamer, path: File) -> None:
         file.write(_serialized(program))
 
 
-class _TensorCodec(ObservationCodec):
-    def from_tensors(self, entries: dict[Hashable, Tensor]) -> Observation:
-        """Do :meth:`to_tensors` to (B, ...) tensors. A graph cannot hold its NumPy."""
-        flat = {key: values.unsqueeze(-1).flatten(1) for key, values in entries.items()}
-        tensors = {}
-        if self.vector_size:
-            tensors[VECTOR] = torch.cat([flat[key].float() for key in self._vector_keys], -1)
-        for name, (key, starts) in self._discrete.items():
-            tensors[name] = one_hot(flat[key].long() - torch.tensor(starts), self.discrete_shapes[name][0])
-        for name, keys in self._image_keys.items():
-            tensors[name] = torch.cat([channels_last(entries[key], entries[key].ndim - 1) for key in keys], -1)
-        return tensors
-
-
 class _ActingStep(nn.Module):
     """``DreamerPolicy.act`` between the env's observations and the env's actions, with its memory as one array."""
 
     def __init__(self, policy: DreamerPolicy, env: VecEnv | None) -> None:
         super().__init__()
         self.policy = policy
-        self.codec = _TensorCodec(policy.observation_space)
+        self.codec = policy.observations
         self.transposed = _transposed_keys(self.codec.entries, env)
         self.statistics = _normalization_statistics(env)
         rssm = policy.world_model.rssm
@@ -106,7 +88,7 @@ class _ActingStep(nn.Module):
             entries[key] = ((entries[key].double() - mean) / std).float().clamp(-limit, limit)
         recurrent, stochastic, action = state.split(self.state_sizes, -1)
         memory = Memory(State(recurrent, stochastic), action)
-        memory = self.policy.act(memory, self.codec.from_tensors(entries), episode_start, None, None)
+        memory = self.policy.act(memory, self.codec.to_tensors_in_graph(entries), episode_start, None, None)
         return self.policy.actions.to_env_tensor(memory.action), torch.cat([*memory.state, memory.action], -1)
 
 

@@ -22,5 +22,6 @@ def test_a_released_agent_and_its_replay_open_whole_and_go_on_training(folder):
     assert model.predict(np.ones(4), state, deterministic=True)[0].tolist() == pytest.approx(
         expected["action"], rel=1e-4
     )
+    assert model.saturation_coef == 0  # it trained before that setting existed, whatever the recipe says now
     assert rows(model)["reward"].tolist() == expected["rewards"]
     assert model.learn(8, reset_num_timesteps=False).optimizers.applied == expected["updates"] + 2

@@ -51,11 +51,12 @@ class Architecture(Checked):
     actor_unimix: Fraction
     actor_output_scale: NonNegative
 
-    # Agents saved before these existed have the defaults, so the general recipe must keep them.
+    # Agents saved before these existed have no explorer and a decoder, so the general recipe must keep those two.
     representation: Representation = "decoder"
     exploration: Exploration = "none"
     ensemble_size: Annotated[int, Number(2, 1000, whole=True)] = 10
     ensemble_layers: DepthOrZero = 2
+    ensemble_target: Literal["stochastic", "recurrent"] = "stochastic"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -46,6 +46,7 @@ SIZES = {
 # What no paper's table sets. The weights are those of R2-Dreamer and of Plan2Explore.
 _EXTENSIONS = dict(
     redundancy_coef=0.05,
+    saturation_coef=0.0,
     exploration_steps=None,
     disagreement_coef=1.0,
     task_reward_coef=0.0,
@@ -258,6 +259,7 @@ _DMC = _V3.but(
         reward_head="symlog",
         critic_head="symlog",
         head_output_scale=0.01,
+        ensemble_target="recurrent",  # where the dynamics are deterministic, a Gaussian latent is mostly noise
     ),
     gamma=0.98,
     discount_in_continue=False,
@@ -265,6 +267,7 @@ _DMC = _V3.but(
     reward_coef=20.0,
     kl_prior_coef=0.5,
     horizon=12,
+    saturation_coef=5e-4,
     imagination_fraction=0.5,
     actor_gradient="auto",
     slow_critic="bootstrap",

@@ -55,6 +55,7 @@ class BehaviorSettings(Checked):
     value_convention: ValueConvention
     actor_gradient: Literal["auto", "dynamics", "reinforce"]
     ent_coef: NonNegative
+    saturation_coef: NonNegative
     scale_returns: bool
     slow_critic: Literal["none", "bootstrap", "regularizer"]
     tau: PositiveFraction

@@ -45,6 +45,10 @@ class ActionDistribution(nn.Module, ABC):
     def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
         """Give the entropy (...), estimated from ``draw`` where it has no closed form."""
 
+    def saturation(self, output: Tensor) -> Tensor:
+        """Sum the squares (...) of what enters the tanh or softmax, which passes no gradient once that is large."""
+        return output.chunk(2, -1)[0].square().sum(-1)
+
 
 def _clip_straight_through(x: Tensor, limit: float) -> Tensor:
     constant = x.detach()
@@ -165,3 +169,6 @@ class Categorical(ActionDistribution):
 
     def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
         return categorical.entropy(self.probs(output))
+
+    def saturation(self, output: Tensor) -> Tensor:
+        return (output * self.possible.flatten()).square().sum(-1)

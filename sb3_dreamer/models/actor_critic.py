@@ -122,7 +122,10 @@ class ActorCritic(nn.Module):
             advantage = (targets.credit - value[:credited]).detach() / scale
             objective = self.distribution.log_prob(output, draw.detach()) * advantage
         entropy = self.distribution.entropy(output, draw)
-        actor_loss = -(targets.actor_weight * (objective + settings.ent_coef * entropy)).mean()
+        objective = objective + settings.ent_coef * entropy
+        if settings.saturation_coef:
+            objective = objective - settings.saturation_coef * self.distribution.saturation(output)
+        actor_loss = -(targets.actor_weight * objective).mean()
 
         errors = self.critic_errors(rollout.features[targets.first_state : -1].detach(), returns, settings)
         critic_loss = (targets.critic_weight * errors).mean()

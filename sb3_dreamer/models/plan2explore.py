@@ -30,7 +30,7 @@ class Ensemble(nn.Module):
             LayerFactory(architecture).initialize(weight, *shape)
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """Predict the next stochastic state from (..., F) and (..., A), giving (M, ..., Z)."""
+        """Predict a part of the next state from (..., F) and (..., A), giving (M, ..., outputs)."""
         x = torch.cat([features, action], -1).flatten(0, -2).expand(len(self.weights[0]), -1, -1)
         for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             x = torch.baddbmm(bias, F.elu(x) if depth else x, weight)
@@ -42,13 +42,15 @@ class Plan2Explore(nn.Module):
 
     def __init__(self, architecture: Architecture, actions: ActionCodec, rssm: RSSM) -> None:
         super().__init__()
-        self.ensemble = Ensemble(architecture, rssm.feature_size + actions.size, rssm.latent.size)
+        self._target = architecture.ensemble_target
+        outputs = rssm.latent.size if self._target == "stochastic" else rssm.recurrent_size
+        self.ensemble = Ensemble(architecture, rssm.feature_size + actions.size, outputs)
         self.actor_critic = ActorCritic(architecture, actions, rssm.feature_size)
 
     def ensemble_loss(self, states: State, batch: Batch) -> Tensor:
         """Fit every member to the replayed steps (T, B) that lie within one episode."""
         predicted = self.ensemble(states.features[:-1].detach(), batch.action[1:])  # a row's action led *to* it
-        errors = (predicted - states.stochastic[1:].detach()).square().sum((0, -1)) / 2
+        errors = (predicted - getattr(states, self._target)[1:].detach()).square().sum((0, -1)) / 2
         return (errors * ~batch.is_first[1:]).mean()
 
     def reward(self, rollout: Rollout, task_reward: Tensor, settings: ExplorationSettings) -> Tensor:

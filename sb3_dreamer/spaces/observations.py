@@ -152,6 +152,18 @@ class ObservationCodec:
             tensors[name] = torch.cat([channels_last(images[key], len(self.entries[key].shape)) for key in keys], -1)
         return tensors
 
+    def to_tensors_in_graph(self, entries: dict[Hashable, torch.Tensor]) -> Observation:
+        """Do :meth:`to_tensors` to (B, ...) tensors, since an exported graph cannot hold its NumPy."""
+        flat = {key: values.unsqueeze(-1).flatten(1) for key, values in entries.items()}
+        tensors = {}
+        if self.vector_size:
+            tensors[VECTOR] = torch.cat([flat[key].float() for key in self._vector_keys], -1)
+        for name, (key, starts) in self._discrete.items():
+            tensors[name] = one_hot(flat[key].long() - torch.tensor(starts), self.discrete_shapes[name][0])
+        for name, keys in self._image_keys.items():
+            tensors[name] = torch.cat([channels_last(entries[key], entries[key].ndim - 1) for key in keys], -1)
+        return tensors
+
     def from_tensors(self, tensors: Observation) -> Entries:
         """Undo :meth:`to_tensors`, but for dtypes. A discrete entry may be logits, and becomes its likeliest class."""
         parts: dict[Hashable, torch.Tensor] = {}

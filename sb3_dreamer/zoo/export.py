@@ -4,18 +4,15 @@ import argparse
 from contextlib import closing
 from pathlib import Path
 
-from huggingface_sb3 import EnvironmentName
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.dreamer import Dreamer
-from sb3_dreamer.envs.make import register_env
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.export import export_onnx
-from sb3_dreamer.zoo.env_building import import_packages
 from sb3_dreamer.zoo.flags import Parser
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.run_folder import RunFolder
-from sb3_dreamer.zoo.trained_run import find_agent, rebuild_env, run_parser
+from sb3_dreamer.zoo.trained_run import adopt_flags, find_agent, rebuild_env, run_parser
 
 
 def parser() -> Parser:
@@ -57,13 +54,8 @@ def _run_around(args: argparse.Namespace) -> RunFolder | None:
         raise DreamerError(f"There is no file {str(args.run)!r}. Name a saved agent, or a run folder.")
     if args.load_best or args.load_last_checkpoint or args.load_checkpoint is not None:
         raise DreamerError(f"The --load flags choose among a run's agents, but {args.run} is one. Name its folder.")
-    if (folder := RunFolder.at(args.run.parent)) is None:
-        return None
-    folder.facts()  # refuses a newer format
-    flags = folder.flags()
-    args.algo, args.gym_packages = flags["algo"], [*flags["gym_packages"], *args.gym_packages]
-    import_packages(args.gym_packages)
-    args.env = EnvironmentName(register_env(flags["env"]))
+    if (folder := RunFolder.at(args.run.parent)) is not None:
+        adopt_flags(folder, args)
     return folder
 
 

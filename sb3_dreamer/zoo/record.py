@@ -14,7 +14,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_dreamer.dream_pictures import CONTEXT, Comparison
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.imagination import Imagination
 from sb3_dreamer.imagination.replayed import Episode
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.video import play, steps_per_second, write_video
@@ -82,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _dream(model: Dreamer, steps: int, deterministic: bool, seed: int) -> Iterator[np.ndarray]:
     assert model.env is not None
-    imagination = Imagination(model.policy, model._learner.settings, model.env, deterministic, seed)
+    imagination = model._imagination(deterministic, seed)
     imagination.require_decoder()
     return Comparison(imagination, _play_episode(model, model.env, steps, deterministic), CONTEXT).video()
 

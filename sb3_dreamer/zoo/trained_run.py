@@ -43,12 +43,17 @@ def find_agent(args: argparse.Namespace) -> tuple[RunFolder, Path]:
         raise DreamerError(
             f"There is no {run.model(*which)}. The run has {others}; see --load-best and --load-last-checkpoint."
         )
+    adopt_flags(run, args)
+    return run, run.model(*which)
+
+
+def adopt_flags(run: RunFolder, args: argparse.Namespace) -> None:
+    """Complete ``args`` with the run's algorithm, env and packages."""
     run.facts()  # refuses a newer format
     flags = run.flags()
     args.algo, args.gym_packages = flags["algo"], [*flags["gym_packages"], *args.gym_packages]
     import_packages(args.gym_packages)
     args.env = EnvironmentName(register_env(flags["env"]))
-    return run, run.model(*which)
 
 
 def rebuild_env(run: RunFolder, args: argparse.Namespace, log_dir: str | None = None) -> VecEnv:

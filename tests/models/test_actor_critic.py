@@ -150,3 +150,18 @@ def test_the_slow_critic_follows_at_its_rate_and_interval(preset, updates, expec
         agent.critic.mlp[0].bias.data += 1
         agent.update_slow_critic(learner.settings.behavior)
     assert agent.slow_critic.mlp[0].bias[0].item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_a_saturated_actor_is_pulled_back_by_the_penalty_alone(discrete):
+    def gradient(saturation_coef):
+        settings = dict(gamma=1, horizon=1, ent_coef=0, saturation_coef=saturation_coef)
+        learner, batch, noise = with_batch(env=Echo(discrete=discrete), **settings)
+        output = learner.actor_critic.actor[-1]
+        output.weight.data.zero_()
+        output.bias.data[0] = 30
+        loss = learner.loss(batch._replace(is_terminal=batch.is_terminal & False), noise)[2]["actor_loss"]
+        return torch.autograd.grad(loss, output.bias)[0][0].item()
+
+    assert gradient(0) == pytest.approx(0, abs=1e-8)
+    assert gradient(0.1) == pytest.approx(0.1 * 2 * 30)

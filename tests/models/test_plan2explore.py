@@ -2,16 +2,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.env_util import make_vec_env
 from torch.testing import assert_close
 
+from benchmarks.exploration import cells_visited
 from sb3_dreamer import Dreamer, DreamerError
 from sb3_dreamer.config.settings import ExplorationSettings
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.models.actor_critic import Rollout
 from tests.helpers import perturb, rows, same, tiny, weights, with_batch
-from tests.tasks import AnySpaces, Echo, Maze
-from tests.test_learning import QUICK
+from tests.tasks import AnySpaces, Echo
 
 EXPLORING = dict(exploration="plan2explore")
 
@@ -31,14 +30,17 @@ def test_the_reward_is_the_spread_about_the_step_that_led_to_a_state():
     assert_close(reward, torch.tensor([[10.0], [20 + 2 * 0.5], [30 + 2 * 0.25]]))  # the std of 0 and 2a is |a|
 
 
-def test_the_ensemble_pairs_a_state_with_the_next_rows_action_and_skips_resets():
-    learner, batch, _ = with_batch(policy_kwargs=dict(ensemble_size=2, ensemble_layers=0), **EXPLORING)
+@pytest.mark.parametrize(("target", "variables"), [("stochastic", 8), ("recurrent", 32)])
+def test_the_ensemble_pairs_a_state_with_the_next_rows_action_and_skips_resets(target, variables):
+    ensemble = dict(ensemble_size=2, ensemble_layers=0, ensemble_target=target)
+    learner, batch, _ = with_batch(policy_kwargs=ensemble, **EXPLORING)
     two_linear_members(learner.policy.explorer)
-    states = State(torch.zeros(3, 1, 32), torch.tensor([9.0, 3.0, 7.0]).view(3, 1, 1).expand(3, 1, 8))
+    values = torch.tensor([9.0, 3.0, 7.0]).view(3, 1, 1).expand(3, 1, variables)
+    states = State(torch.zeros(3, 1, 32), torch.zeros(3, 1, 8))._replace(**{target: values})
     batch = batch._replace(
         action=torch.tensor([5.0, 1.0, 0.0]).view(3, 1, 1), is_first=torch.tensor([[False], [False], [True]])
     )
-    expected = 8 * ((0 - 3) ** 2 + (2 - 3) ** 2) / 2 / 2  # eight variables, two members, and one of two pairs
+    expected = variables * ((0 - 3) ** 2 + (2 - 3) ** 2) / 2 / 2  # two members, and one of two pairs
     assert learner.policy.explorer.ensemble_loss(states, batch).item() == expected
 
 
@@ -89,10 +91,4 @@ def test_settings_that_cannot_take_effect_are_refused(tmp_path):
 
 
 def test_it_covers_clearly_more_of_a_maze_with_no_reward_than_random_actions():
-    def cells_visited(**settings):
-        envs = make_vec_env(Maze, 4)
-        Dreamer("MlpPolicy", envs, seed=0, **{**QUICK, **settings}).learn(3200)
-        return len(set().union(*envs.get_attr("visited")))
-
-    curious = dict(train_ratio=20, actor_learning_rate=3e-3, ent_coef=1e-3, policy_kwargs=dict(ensemble_size=5))
-    assert cells_visited(**curious, **EXPLORING) >= 1.4 * cells_visited(learning_starts=10_000)
+    assert cells_visited(0, **EXPLORING) >= 1.5 * cells_visited(0, learning_starts=10_000)

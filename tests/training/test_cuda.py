@@ -32,9 +32,9 @@ def test_a_graph_takes_the_same_steps_as_eager_updates(preset, task):
         batch, noise = batch._replace(reward=torch.randn_like(batch.reward)), eager.draw_noise(batch, None)
         for learner in (graphed, eager):
             learner.optimizers.set_learning_rates(dict.fromkeys(learner.optimizers.parts, step * 1e-4))
-        before = parameters_to_vector(graphed._policy.parameters()).clone()
+        before = parameters_to_vector(graphed.policy.parameters()).clone()
         assert_close(graphed._fast_update(batch, noise), eager.update(batch, noise), rtol=1e-2, atol=1e-3)
-        moved, expected = (parameters_to_vector(learner._policy.parameters()) - before for learner in (graphed, eager))
+        moved, expected = (parameters_to_vector(learner.policy.parameters()) - before for learner in (graphed, eager))
         assert (moved - expected).norm() < 0.05 * expected.norm()
     assert [graph.graph is not None for graph in graphed._fast_update.graphs.values()] == [True]
     assert graphed.optimizers.applied == 7
@@ -80,3 +80,9 @@ def test_auto_trains_on_cuda_and_the_agent_loads_on_the_cpu(preset, precision, t
 @pytest.mark.parametrize(("precision", "compile"), [("bfloat16", "auto"), ("float16", "auto"), ("float32", True)])
 def test_a_small_task_is_learned(precision, compile):
     assert trained_return("MlpPolicy", Reach, 2400, device="cuda", precision=precision, compile=compile) > 5.5
+
+
+@pytest.mark.parametrize("acting_device", [None, "cpu"])
+def test_a_small_task_is_learned_while_acting_goes_on(acting_device):
+    settings = dict(device="cuda", async_collection=True, acting_device=acting_device)
+    assert trained_return("MlpPolicy", Reach, 2400, **settings) > 5.5
