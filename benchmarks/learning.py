@@ -1,60 +1,121 @@
-"""Train one preset with no other setting, and print its evaluation return as it goes.
+"""Train agents through train.py, and keep each run's evaluations in benchmarks/results/.
 
-python benchmarks/learning.py dmc-walker dm_control/walker-walk-v0 --every 10000 --seed 0
+python -m benchmarks.learning --agents dmc sac --tasks walker-walk cheetah-run --seeds 0 1 2
+
+A run that has a result is skipped, and an unfinished run of Dreamer is resumed. At the end, and also with no flags, the
+tables of docs/results.md and its plots are made again from all the results.
 """
 
 import argparse
-import time
+import itertools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_dreamer import Dreamer, make_env
+from benchmarks.learning_report import write_report
+from benchmarks.learning_results import Result, Run
+from sb3_dreamer.config.presets import PRESETS
+from sb3_dreamer.zoo.run_folder import RunFolder
 
+ROOT = Path(__file__).parents[1]
 EPISODES = 10
-EVALUATION_SEED = 10_000
+EVALUATIONS = 10
 
 
-class Report(BaseCallback):
-    """Evaluates deterministically on the same ten episodes each time. The clock stops meanwhile."""
+def flags(run: Run, frames: int) -> list[str]:
+    """Give the flags of train.py for a run."""
+    steps = frames // run.frames_per_step
+    words = f"--env {run.env_id} --seed {run.seed} -n {steps} --eval-freq {steps // EVALUATIONS}".split()
+    words += f"--eval-episodes {EPISODES} --n-eval-envs {EPISODES} --num-threads {run.threads}".split()
+    if run.agent not in PRESETS:
+        return [*words, "--algo", run.agent]
+    words += ["--conf-file", "dreamer_pixels.yml"] * (run.agent == "dmc-vision")
+    return [*words, "-params", f"policy:{run.agent}", *["size:1m"] * (run.agent == "dreamer-v3")]
 
-    def __init__(self, env_id: str, pixels: bool, every: int) -> None:
-        super().__init__()
-        self.every = every
-        self.envs = make_vec_env(lambda: make_env(env_id, pixels=pixels), EPISODES)
-        self.started = time.perf_counter()
 
-    def _on_step(self) -> bool:
-        if self.num_timesteps % self.every == 0:
-            paused = time.perf_counter()
-            self.envs.seed(EVALUATION_SEED)
-            returns, _ = evaluate_policy(self.model, self.envs, EPISODES, return_episode_rewards=True)
-            minutes = (paused - self.started) / 60
-            print(f"{self.num_timesteps:11} {minutes:8.1f} {np.mean(returns):8.0f} {np.min(returns):8.0f}", flush=True)
-            self.started += time.perf_counter() - paused
-        return True
+def train(run: Run, frames: int, log_folder: Path) -> bool:
+    """Finish a run and write its result. Tell whether that worked."""
+    folder = log_folder / run.task / f"{run.name}-{frames}"
+    command = flags(run, frames)
+    if unfinished := next(folder.glob("dreamer/*/checkpoints"), None):
+        arguments = ["--resume", str(unfinished.parent)]
+    else:
+        shutil.rmtree(folder, ignore_errors=True)  # other algorithms have no checkpoints
+        arguments = ["--log-folder", str(folder), *command]
+    folder.mkdir(parents=True, exist_ok=True)
+    with (log := folder / "output.txt").open("a") as output:
+        environment = os.environ | {"OMP_NUM_THREADS": str(run.threads)}
+        ended = subprocess.run(
+            [sys.executable, ROOT / "train.py", *arguments], stdout=output, stderr=output, env=environment
+        )
+    result = None if ended.returncode else read_result(run, folder, command)
+    if result is None or result.frames[-1] < frames:  # Ctrl-C ends train.py with no error
+        print(f"{run.task} {run.name} did not finish. See {log}", flush=True)
+        return False
+    result.write()
+    print(f"{run.task} {run.name}: {result.returns[-1]:.0f} after {result.minutes[-1]:.1f} minutes", flush=True)
+    return True
+
+
+def read_result(run: Run, folder: Path, command: list[str]) -> Result | None:
+    """Read the evaluations in a run's log folder, if there are any."""
+    if (file := next(folder.glob("*/*/evaluations.npz"), None)) is None:
+        return None
+    trained = RunFolder.at(file.parent)
+    seconds = dict(np.loadtxt(trained.evaluation_times, delimiter=",", ndmin=2))
+    with np.load(file) as evaluations:
+        steps, returns = evaluations["timesteps"], evaluations["results"].mean(1)
+    capabilities = torch.cpu.get_capabilities()
+    return Result(
+        run,
+        frames=(steps * trained.facts()["frames_per_step"]).tolist(),
+        minutes=[round(seconds[step] / 60, 2) for step in steps],
+        returns=returns.round(1).tolist(),
+        command=shlex.join(["python", "train.py", *command]),
+        hardware=torch.cuda.get_device_name()
+        if torch.cuda.is_available()
+        else f"{capabilities.get('cpu_name', platform.machine())}, {torch.backends.cpu.get_cpu_capability()}",
+        versions={name: version(name) for name in ("torch", "stable_baselines3", "gymnasium", "mujoco")},
+        settings=trained.settings(),
+    )
 
 
 def main() -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("preset")
-    parser.add_argument("env")
-    parser.add_argument("--pixels", action="store_true")
-    parser.add_argument("--steps", type=int, help="agent steps; by default the preset's budget")
-    parser.add_argument("--every", type=int, default=5000, help="agent steps between evaluations")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--agents", nargs="+", default=[], help="presets, or RL Zoo's algorithms")
+    parser.add_argument("--tasks", nargs="+", default=[], help="as in walker-walk or Pendulum-v1")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--frames", type=int, default=100_000)
+    parser.add_argument("--threads", type=int, default=1, help="for each run")
+    parser.add_argument("--jobs", type=int, help="runs at once; by default, as many as the cores hold")
+    parser.add_argument("--log-folder", type=Path, default=ROOT / "logs" / "benchmark")
     arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
+    if bool(arguments.agents) != bool(arguments.tasks):
+        parser.error("give both --agents and --tasks, or neither")
+    if arguments.frames <= 0 or arguments.frames % (2 * EVALUATIONS):
+        parser.error(f"--frames must be a positive multiple of {2 * EVALUATIONS}")
 
-    print(f"{arguments}\nagent steps  minutes     mean    worst")
-    report = Report(arguments.env, arguments.pixels, arguments.every)
-    env = make_env(arguments.env, pixels=arguments.pixels)
-    Dreamer(arguments.preset, env, seed=arguments.seed).learn(arguments.steps, report)
+    combinations = itertools.product(arguments.seeds, arguments.agents, arguments.tasks)
+    runs = [Run(task, agent, arguments.threads, seed) for seed, agent, task in combinations]
+    wanted = [run for run in dict.fromkeys(runs) if not run.file.exists()]
+    print(f"Training {len(wanted)} of {len(runs)} runs", flush=True)
+    pool = ThreadPoolExecutor(arguments.jobs or max((os.cpu_count() or 1) // arguments.threads, 1))
+    try:
+        finished = list(pool.map(lambda run: train(run, arguments.frames, arguments.log_folder), wanted))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    write_report()
+    sys.exit(not all(finished))
 
 
 if __name__ == "__main__":

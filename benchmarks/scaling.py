@@ -20,6 +20,7 @@ ENV = "dm_control/walker-walk-v0"
 ROUNDS = 3
 PERIOD = 0.05  # seconds between the real-time env's ticks
 UPDATE_SECONDS = 0.2
+V3 = dict(size="1m", compile=False, device="cpu")
 
 
 class Slow(gym.Wrapper):
@@ -59,20 +60,24 @@ def seconds_an_update(model: Dreamer, updates: int = 10) -> float:
 
 
 def overlap() -> None:
-    """Train with an env that waits as long as the updates take."""
-    env = Slow(make_env(ENV))
-    model = Dreamer("dmc", env, train_ratio=64, learning_starts=100, seed=0).learn(100)
-    env.seconds = seconds_an_update(model, 30) / 4  # there is an update every four steps
-    rates: dict[bool, list[float]] = {False: [], True: []}
-    for _ in range(ROUNDS):
-        for model.async_collection, results in rates.items():
-            started, updates = time.perf_counter(), model._n_updates
-            model.learn(300, reset_num_timesteps=False)
-            results.append(300 / (time.perf_counter() - started))
-            assert model._n_updates - updates == 75
-    plain, overlapped = map(statistics.median, rates.values())
-    print(f"Waiting {1000 * env.seconds:.0f} ms a step: {plain:.1f} steps/s synchronous and {overlapped:.1f} async")
-    print(f"Ratio: {overlapped / plain:.2f}")
+    """Train with an env that waits as long as the updates take, which are long or short."""
+    for preset, settings, updates in (("dreamer-v3", V3, 16), ("dmc", dict(train_ratio=64), 60)):
+        env = Slow(make_env(ENV))
+        model = Dreamer(preset, env, learning_starts=100, seed=0, **settings).learn(100)
+        steps = round(updates * model.batch_size * model.batch_length / model.train_ratio)
+        env.seconds = seconds_an_update(model, updates // 2) * updates / steps
+        rates: dict[bool, list[float]] = {False: [], True: []}
+        for _ in range(ROUNDS):
+            for model.async_collection, results in rates.items():
+                started, before = time.perf_counter(), model._n_updates
+                model.learn(steps, reset_num_timesteps=False)
+                results.append(steps / (time.perf_counter() - started))
+                assert model._n_updates - before == updates
+        plain, overlapped = map(statistics.median, rates.values())
+        print(
+            f"{preset}, waiting {1000 * env.seconds:.0f} ms a step: {plain:.2f} steps/s synchronous and "
+            f"{overlapped:.2f} async, {overlapped / plain:.2f}x"
+        )
 
 
 def real_time() -> None:
@@ -94,25 +99,26 @@ def real_time() -> None:
 
 
 def ranks() -> None:
-    """Train V3 at size 1M in one process and in two, with one thread each."""
+    """Train V3 at size 1M with one thread a process. Two jobs that never talk show what the machine allows."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    rates: dict[tuple[int, int], list[float]] = {(1, 16): [], (2, 16): [], (2, 32): []}
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    rates: dict[tuple[int, int, int], list[float]] = {(1, 1, 16): [], (2, 1, 16): [], (1, 2, 32): [], (1, 2, 16): []}
     for _ in range(ROUNDS):
-        for (count, batch_size), results in rates.items():
+        for (jobs, count, batch_size), results in rates.items():
             command = [*torchrun, f"--nproc-per-node={count}", __file__, "--as-rank-with-batch", str(batch_size)]
-            job = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE, check=True)
-            results.append(float(job.stdout))
-    for (count, batch_size), results in rates.items():
+            started = [subprocess.Popen(command, env=one_thread, stdout=subprocess.PIPE) for _ in range(jobs)]
+            results.append(sum(float(job.communicate()[0]) for job in started))
+    for (jobs, count, batch_size), results in rates.items():
         rate = statistics.median(results)
-        ratio = rate / statistics.median(rates[1, 16])
-        print(f"{count} rank(s), batch_size={batch_size}: {rate:.0f} replayed steps/s, {ratio:.2f}x")
+        ratio = rate / statistics.median(rates[1, 1, 16])
+        print(f"{jobs} job(s) of {count} rank(s), batch_size={batch_size}: {rate:.0f} replayed steps/s, {ratio:.2f}x")
 
 
 def as_rank(batch_size: int) -> None:
     """Print the rate of twelve updates, with the collection that earns them."""
     steps_an_update = batch_size * 64 // 512
-    settings = dict(size="1m", batch_size=batch_size, learning_starts=200, compile=False, seed=0, device="cpu")
-    model = Dreamer("dreamer-v3", ENV, **settings).learn(200 + 2 * steps_an_update)
+    model = Dreamer("dreamer-v3", ENV, batch_size=batch_size, learning_starts=200, seed=0, **V3)
+    model.learn(200 + 2 * steps_an_update)
     started, updates = time.perf_counter(), model._n_updates
     model.learn(12 * steps_an_update, reset_num_timesteps=False)
     if os.environ["RANK"] == "0":

@@ -1,0 +1,71 @@
+"""The small files in benchmarks/results/, one for each run."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sb3_dreamer.atomic import replacing
+
+FOLDER = Path(__file__).parent / "results"
+
+
+@dataclass(frozen=True, order=True)
+class Run:
+    """One agent on one task."""
+
+    task: str  # a Gymnasium id, or a task of DeepMind Control with no namespace or version
+    agent: str  # a preset, or one of RL Zoo's algorithms
+    threads: int
+    seed: int
+
+    @property
+    def is_dm_control(self) -> bool:
+        """Whether the task has no version."""
+        return not self.task.rpartition("-v")[2].isdigit()
+
+    @property
+    def env_id(self) -> str:
+        """The Gymnasium id."""
+        return f"dm_control/{self.task}-v0" if self.is_dm_control else self.task
+
+    @property
+    def frames_per_step(self) -> int:
+        """The action repeat."""
+        return 2 if self.is_dm_control else 1
+
+    @property
+    def name(self) -> str:
+        """What sets the run apart within its task."""
+        return f"{self.agent}-threads{self.threads}-seed{self.seed}"
+
+    @property
+    def file(self) -> Path:
+        """Where its result is kept."""
+        return FOLDER / self.task.replace("/", "-") / f"{self.name}.json"
+
+
+@dataclass(frozen=True)
+class Result:
+    """The mean return of each evaluation, when it was taken, and all that is needed to repeat it."""
+
+    run: Run
+    frames: list[int]
+    minutes: list[float]
+    returns: list[float]
+    command: str
+    hardware: str
+    versions: dict[str, str]
+    settings: dict[str, Any]
+
+    @classmethod
+    def all(cls) -> list[Self]:
+        """Read every result, in the order of their runs."""
+        contents = (json.loads(file.read_text()) for file in FOLDER.glob("*/*.json"))
+        return sorted((cls(**each | {"run": Run(**each["run"])}) for each in contents), key=lambda result: result.run)
+
+    def write(self) -> None:
+        """Write JSON with one line a field."""
+        lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in asdict(self).items())
+        with replacing(self.run.file) as file:
+            file.write(f"{{\n{lines}\n}}\n".encode())

@@ -1,0 +1,66 @@
+"""The learning benchmark, and the figures that the docs take from it."""
+
+import dataclasses
+import sys
+
+import pytest
+
+from benchmarks import learning, learning_report, learning_results
+from benchmarks.learning_results import Result, Run
+from sb3_dreamer.config.presets import PRESETS
+from sb3_dreamer.config.resolve import resolve
+
+
+def result(seed, returns, minutes):
+    run = Run("walker-walk", "dmc", 1, seed)
+    return Result(run, [10, 20, 30, 40], [0, 0, 0, minutes], returns, "", "a CPU", {}, {})
+
+
+def test_a_table_gives_the_last_return_of_every_seed_and_never_the_best():
+    results = [result(0, [1, 900, 3, 100], 5), result(1, [1, 700, 3, 400], 6), result(2, [1, 200, 3, 100], 10)]
+    other = dataclasses.replace(results[0], run=Run("walker-walk", "sac", 1, 0))
+    page = learning_report.with_tables("a\n<!-- results: dmc -->\nstale\n<!-- end -->\nb", [*results, other])
+    assert page.splitlines()[4:] == [
+        "| walker-walk | `dmc` | 40 | 600 | **200** | 0: 100, 1: 400, 2: 100 | 6.0 | a CPU, 1 thread |",
+        "<!-- end -->",
+        "b",
+    ]
+
+
+def test_the_docs_show_every_result_as_it_is():
+    page, results = (learning_report.DOCS / "results.md").read_text(), Result.all()
+    assert learning_report.with_tables(page, results) == page
+    assert [each.run for each in results if f"| {each.run.task} | `{each.run.agent}` |" not in page] == []
+
+
+def test_every_result_of_a_preset_is_of_that_preset_as_it_is_today():
+    results = [each for each in Result.all() if each.run.agent in PRESETS]
+    assert results
+    for each in results:
+        today = resolve(each.run.agent, {"size": "1m" if "size:1m" in each.command else None})
+        changed = [
+            name for name, value in today.items() if value is not None and each.settings.get(name, value) != value
+        ]
+        assert changed == [], f"Delete {each.run.file}, and run it again"
+
+
+@pytest.mark.slow
+def test_the_command_trains_what_has_no_result_and_reports_a_failure(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(learning_results, "FOLDER", tmp_path / "results")
+    monkeypatch.setattr(learning_report, "DOCS", tmp_path)
+    (page := tmp_path / "results.md").write_text("<!-- results: MlpPolicy -->\n<!-- end -->")
+
+    def has_failed(*tasks):
+        flags = ["--agents", "MlpPolicy", "--seeds", "7", "--frames", "20", "--jobs", "1", "--tasks", *tasks]
+        monkeypatch.setattr(sys, "argv", ["learning", *flags, "--log-folder", str(tmp_path / "logs")])
+        with pytest.raises(SystemExit) as ending:
+            learning.main()
+        return ending.value.code
+
+    assert not has_failed("CartPole-v1")
+    (written,) = Result.all()
+    assert written.frames == list(range(2, 21, 2))
+    assert f"7: {written.returns[-1]:.0f}" in page.read_text()
+    assert has_failed("CartPole-v1", "Nonsense-v1")
+    assert "Training 1 of 2 runs\nNonsense-v1 MlpPolicy-threads1-seed7 did not finish" in capsys.readouterr().out
+    assert Result.all() == [written]
