@@ -61,7 +61,7 @@ def seconds_an_update(model: Dreamer, updates: int = 10) -> float:
 
 def overlap() -> None:
     """Train with an env that waits as long as the updates take, which are long or short."""
-    for preset, settings, updates in (("dreamer-v3", V3, 16), ("dmc", dict(train_ratio=64), 60)):
+    for preset, settings, updates in (("dreamer-v3", V3, 16), ("MlpPolicy", {}, 60)):
         env = Slow(make_env(ENV))
         model = Dreamer(preset, env, learning_starts=100, seed=0, **settings).learn(100)
         steps = round(updates * model.batch_size * model.batch_length / model.train_ratio)
@@ -82,7 +82,7 @@ def overlap() -> None:
 
 def real_time() -> None:
     """Act at 20 Hz while the learner runs 200 ms updates without a pause."""
-    model = Dreamer("dmc", make_env(ENV), learning_starts=100, seed=0).learn(100)
+    model = Dreamer("MlpPolicy", make_env(ENV), learning_starts=100, seed=0).learn(100)
     while (seconds := seconds_an_update(model, 5)) < UPDATE_SECONDS:
         model.batch_size += 4
     model.train_ratio = model.batch_size * model.batch_length / 2  # twice what can be done

@@ -69,7 +69,15 @@ class DreamEnv(gym.Env):
 
 
 class DreamVecEnv(VecEnv):
-    """``n_envs`` of :class:`DreamEnv` as an SB3 VecEnv, stepped as one batch. The other arguments are the same."""
+    """``n_envs`` of :class:`DreamEnv` as an SB3 VecEnv, stepped as one batch.
+
+    :param model: A trained or loaded agent that has a decoder
+    :param n_envs: Episodes to imagine at once
+    :param start: As for :class:`DreamEnv`
+    :param max_episode_steps: As for :class:`DreamEnv`
+    :param deterministic: As for :class:`DreamEnv`
+    :param render_mode: As for :class:`DreamEnv`
+    """
 
     def __init__(
         self,

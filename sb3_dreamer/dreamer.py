@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -42,19 +41,16 @@ from sb3_dreamer.imagination import Dream, Imagination
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.datasets import read_episodes, write_episodes
-from sb3_dreamer.replay.normalization import Normalization
-from sb3_dreamer.training.background import AtRest, Background
 from sb3_dreamer.training.callback_lists import as_one_callback
-from sb3_dreamer.training.collector import Collector, Departure, checked_noise, reset_noise
+from sb3_dreamer.training.collector import checked_noise, reset_noise
 from sb3_dreamer.training.devices import choose_device, existing_device
 from sb3_dreamer.training.distributed import Ranks
-from sb3_dreamer.training.fast_path import compilation_repays
-from sb3_dreamer.training.interruptions import interruptible, pending_signal, uninterruptible
-from sb3_dreamer.training.learner import Learner, Order, Report, make_optimizers
+from sb3_dreamer.training.interruptions import interruptible, uninterruptible
+from sb3_dreamer.training.learner import Order, Report
 from sb3_dreamer.training.optimizers import Optimizers
-from sb3_dreamer.training.randomness import Randomness, global_generators_kept
-from sb3_dreamer.training.schedule import Ledger, checked_train_freq, fewest_updates
-from sb3_dreamer.training.stopwatch import Stopwatch
+from sb3_dreamer.training.randomness import global_generators_kept
+from sb3_dreamer.training.schedule import checked_train_freq, fewest_updates
+from sb3_dreamer.training.trainer import AtRest, Trainer
 from sb3_dreamer.training.vec_env import as_vec_env
 
 
@@ -70,7 +66,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param actor_learning_rate: The actor's. Unless given, it keeps the preset's ratio to ``learning_rate``
     :param critic_learning_rate: The critic's, likewise
     :param size: ``"tiny"``, ``"small"``, or V3's ``"1m"`` to ``"400m"``; shorthand for several ``policy_kwargs``
-    :param policy_kwargs: The networks' shape; see docs/settings.md
+    :param policy_kwargs: The networks' shape; see docs/arguments.md
     :param representation: Learn the state by reconstructing observations, or ``"decoder_free"``, as R2-Dreamer does
     :param exploration: ``"plan2explore"`` has a second actor collect, which seeks what the world model does not know
     :param exploration_steps: Steps of the agent's life for which it does; by default, all
@@ -102,7 +98,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param gae_lambda: Lambda of the returns
     :param horizon: Steps imagined
     :param imagination_fraction: Share of the replayed states that imagination starts from
-    :param value_convention: Whether a value includes the reward received on arrival; see docs/settings.md
+    :param value_convention: Whether a value includes the reward received on arrival; see docs/arguments.md
     :param actor_gradient: Through the world model, by REINFORCE, or ``"auto"``: REINFORCE for discrete actions only
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
@@ -236,7 +232,6 @@ class Dreamer(OffPolicyAlgorithm):
         vars(self).update(resolved)
         self._format_version = FORMAT_VERSION
         self._ranks = Ranks.current()
-        self._background: Background | None = None
         self._auto_compiles = False
         self._progress: dict[str, Any] = {}  # filled in by save(), and emptied after load()
         self._logger = Logger(None, [])  # train() may be called before any learn()
@@ -260,27 +255,20 @@ class Dreamer(OffPolicyAlgorithm):
             super().set_random_seed(seed)
         self.policy = self.policy_class(self.observation_space, self.action_space, None, **self.policy_kwargs)  # type: ignore[assignment]
         self.policy.to(self.device)
-        self.optimizers = make_optimizers(self.policy)
-        self._stopwatch = Stopwatch()
-        self._learner = Learner(self.policy, self.optimizers, Settings.pick(vars(self)), self._stopwatch, self._ranks)
-        self._randomness = Randomness(self.device)
-        self._collector = Collector(self.policy, self.n_envs, self._randomness, self._stopwatch)
-        self._ledger = Ledger(**progress.get("ledger", {}))
+        self._trainer = Trainer(self.policy, Settings.pick(vars(self)), self.n_envs, self._ranks)
+        self.optimizers = self._trainer.learner.optimizers
         self._setup_replay()
         if progress:
-            self._randomness.set_state(progress["randomness"])
-            self._randomness.part_from_rank_0(self._ranks.rank)
+            self._trainer.set_state(progress, episodes_go_on=self._last_obs is not None)
             self.replay_buffer.stamp = progress["replay_stamp"]
         else:
-            self._randomness.seed(seed)
-        if self._last_obs is not None:
-            self._collector.set_state(progress["acting"])
+            self._trainer.randomness.seed(seed)
         self._setup_lr_schedule()
         self._apply_settings()
 
     def _setup_replay(self) -> None:
         earlier = vars(self).get("replay_buffer")  # by save(include=["replay_buffer"]), say
-        options, run = dict(self.replay_buffer_kwargs), self._learner.settings.run
+        options, run = dict(self.replay_buffer_kwargs), self._trainer.settings.run
         latent_size = self.policy.world_model.rssm.packed_size if options.pop("store_latents") else 0
         spaces = self.observation_space, self.action_space
         self.replay_buffer = SequenceReplayBuffer(
@@ -292,14 +280,14 @@ class Dreamer(OffPolicyAlgorithm):
             latent_size=latent_size,
             **options,
         )
-        self.replay_buffer.rng = self._randomness.replay
+        self.replay_buffer.rng = self._trainer.randomness.replay
         if earlier is not None:
             earlier.save(file := io.BytesIO())
             self.replay_buffer.load(file)
 
     def _apply_settings(self) -> None:
         """Check the attributes, which ``load`` or the user may have changed, and put them into effect."""
-        settings, before = Settings.pick(vars(self)), self._learner.settings
+        settings, before = Settings.pick(vars(self)), self._trainer.settings
         if settings.run.buffer_size != before.run.buffer_size:
             raise DreamerError("buffer_size is fixed once replay exists. Pass it to the constructor or to load().")
         if settings.run.learning_rate != before.run.learning_rate:
@@ -310,8 +298,7 @@ class Dreamer(OffPolicyAlgorithm):
         if self.env is not None:
             self._ranks.check(settings.run)
         self.action_noise = checked_noise(self.action_noise, self.action_space, self.n_envs)
-        self._collector.stores_executed_action = settings.run.store_executed_action
-        self._learner.change_settings(settings)
+        self._trainer.change_settings(settings)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the global generators and the env as SB3 does, and Dreamer's own generators.
@@ -321,7 +308,7 @@ class Dreamer(OffPolicyAlgorithm):
         if seed is not None:
             seed = self._ranks.own_seed(seed, self.n_envs)
             super().set_random_seed(seed)
-            self._randomness.seed(seed)
+            self._trainer.randomness.seed(seed)
 
     def learn(
         self,
@@ -344,13 +331,13 @@ class Dreamer(OffPolicyAlgorithm):
         :return: The trained agent
         """
         if total_timesteps is None:
-            was_cut_short = self.num_timesteps < self._total_timesteps or self._ledger.rollout_steps
+            was_cut_short = self.num_timesteps < self._total_timesteps or self._trainer.ledger.rollout_steps
             budget = self._total_timesteps if was_cut_short else self._budget
             total_timesteps = self._budget if reset_num_timesteps else max(budget - self.num_timesteps, 0)
         if self.env is None:
             raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
         self._apply_settings()
-        run, replay = self._learner.settings.run, self.replay_buffer
+        run, replay = self._trainer.settings.run, self.replay_buffer
         self._decide_compilation(fewest_updates(run, self.train_freq, self._all_envs, total_timesteps))
         replay.reserve(total_timesteps // self._ranks.size)
         with self._together(total_timesteps=total_timesteps):
@@ -359,7 +346,7 @@ class Dreamer(OffPolicyAlgorithm):
             )
             callback.on_training_start(locals(), globals())
             with self._in_background() if run.async_collection else nullcontext(self.train) as train:
-                while self.num_timesteps < total_timesteps or self._ledger.rollout_steps:
+                while self.num_timesteps < total_timesteps or self._trainer.ledger.rollout_steps:
                     rollout = self.collect_rollouts(
                         self.env,
                         callback,
@@ -371,8 +358,7 @@ class Dreamer(OffPolicyAlgorithm):
                     )
                     if not rollout.continue_training:
                         break
-                    can_sample = self._ranks.all_ready(replay.can_sample())
-                    train(self._ledger.end_rollout(self._learner.settings.run, can_sample))
+                    train(self._trainer.end_rollout(replay))
             with interruptible():
                 callback.on_training_end()
         return self
@@ -407,7 +393,7 @@ class Dreamer(OffPolicyAlgorithm):
             callback.on_training_start(locals(), globals())
             for update in range(1, total_updates + 1):
                 self.train(1)
-                self._ledger.offline_rows += self.batch_size * self.batch_length
+                self._trainer.ledger.offline_rows += self.batch_size * self.batch_length
                 self.num_timesteps += 1
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
                 callback.update_locals(locals())
@@ -432,7 +418,7 @@ class Dreamer(OffPolicyAlgorithm):
         observation, self._last_obs = None if reset_num_timesteps else self._last_obs, None
         if observation is None:
             self._end_episodes()
-            observation = self._collector.reset(self.env, 0 if reset_num_timesteps else self.num_timesteps)
+            observation = self._trainer.collector.reset(self.env, 0 if reset_num_timesteps else self.num_timesteps)
             self._last_episode_starts = np.ones(self.n_envs, bool)
             reset_noise(self.action_noise, self._last_episode_starts)
         self._last_obs = observation
@@ -445,7 +431,7 @@ class Dreamer(OffPolicyAlgorithm):
         self.start_time = time.time_ns()
         if reset_counts:
             self.num_timesteps = self._episode_num = 0
-            self._ledger.forget_rollout()
+            self._trainer.ledger.forget_rollout()
         if reset_counts or self.ep_info_buffer is None:
             self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
         self._num_timesteps_at_start, self._total_timesteps = self.num_timesteps, self.num_timesteps + steps
@@ -454,7 +440,7 @@ class Dreamer(OffPolicyAlgorithm):
             self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_counts)
         callback = as_one_callback(callback, progress_bar, self._ranks.leads)
         callback.init_callback(self)
-        self._stopwatch.restart(self.num_timesteps, self._n_updates, self._ledger.replayed_rows)
+        self._trainer.stopwatch.restart(self.num_timesteps, self._n_updates, self._trainer.ledger.replayed_rows)
         return self._total_timesteps, callback
 
     @property
@@ -462,27 +448,17 @@ class Dreamer(OffPolicyAlgorithm):
         return self.n_envs * self._ranks.size
 
     def _together(self, **facts: Any) -> AbstractContextManager[None]:
-        names = (*Settings.names(), "policy_kwargs", "train_freq", "n_envs", "num_timesteps", "_n_updates")
-        shared = {name: vars(self)[name] for name in names if name != "acting_device"}
-        facts |= {name: value for name, value in shared.items() if not callable(value)}
-        return self._ranks.together(self.device, [self.policy, self.optimizers], facts)
+        names = "policy_kwargs", "train_freq", "n_envs", "num_timesteps", "_n_updates"
+        return self._trainer.together(facts | {name: vars(self)[name] for name in names})
 
     @contextmanager
     def _in_background(self) -> Iterator[Callable[[int], None]]:
         """Give a stand-in for :meth:`train` that does not wait for its updates."""
-        device = existing_device("acting_device", self._learner.settings.run.acting_device or self.device)
-        background = Background(
-            self._learner, self.replay_buffer, device, self._stopwatch, self._record, self._n_updates
-        )
-        self._background = background
-        try:
-            with self._collector.acting_with(background.acting_policy), background.running(self._ranks.size == 1):
-                yield lambda updates: background.order(self._order(updates)) if updates else None
-        finally:
-            self._background = None
+        with self._trainer.in_background(self.replay_buffer, self._record, self._n_updates) as background:
+            yield lambda updates: background.order(self._order(updates)) if updates else None
 
     def _end_episodes(self) -> None:
-        self._collector.restart()
+        self._trainer.collector.restart()
         self.replay_buffer.end_episodes()
 
     def collect_rollouts(  # type: ignore[override]
@@ -496,30 +472,24 @@ class Dreamer(OffPolicyAlgorithm):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Step the envs for one ``train_freq``. Arguments, and the locals that callbacks see, are SB3's."""
-        num_collected_steps, num_collected_episodes = self._ledger.rollout_steps, self._ledger.rollout_episodes
-        store, steps_at_once = (self._background or replay_buffer).add, env.num_envs * self._ranks.size
+        trainer, steps_at_once = self._trainer, env.num_envs * self._ranks.size
+        num_collected_steps, num_collected_episodes = trainer.ledger.rollout_steps, trainer.ledger.rollout_episodes
         callback.on_rollout_start()
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
-            warming_up = self._ledger.collected_steps < self._ledger.random_steps(learning_starts)
-            departure = Departure(warming_up, self._explores, self._scheduled(self.exploration_noise), action_noise)
+            departure = trainer.departure(learning_starts, self._scheduled(self.exploration_noise), action_noise)
             # If the step raises, the envs are in an unknown state, and the next learn() must reset them.
-            obs, self._last_obs, step = self._last_obs, None, self.num_timesteps + steps_at_once
-            with self._stopwatch.phase("collection"), self._learner.fast_path.acting():
-                actions, buffer_actions = self._collector.act(obs, departure)
-                # Unlike SB3, store before the callbacks run: one that stops or saves must not lose the step.
-                new_obs, rewards, dones, infos = self._collector.step(env, store, obs, actions, buffer_actions, step)
-            self._last_obs, self._last_episode_starts = new_obs, dones
-            finished, can_sample = int(dones.sum()), self._ranks.all_ready(replay_buffer.can_sample())
-            self._ledger.record_step(steps_at_once, finished, self._learner.settings.run, can_sample)
+            obs, self._last_obs = self._last_obs, None
+            # Unlike SB3, this stores before the callbacks run: one that stops or saves must not lose the step.
+            step = trainer.step(env, replay_buffer, obs, departure, self.num_timesteps + steps_at_once)
+            self._last_obs, self._last_episode_starts, finished = step.new_obs, step.dones, int(step.dones.sum())
             self.num_timesteps += steps_at_once
             num_collected_steps += 1
             num_collected_episodes += finished
             self._episode_num += finished
-            self._update_info_buffer(infos, dones)
+            self._update_info_buffer(step.infos, step.dones)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-            reset_noise(action_noise, dones)
 
-            callback.update_locals(locals())
+            callback.update_locals(locals() | step._asdict())
             if not self._callbacks_go_on(callback):
                 return RolloutReturn(num_collected_steps * steps_at_once, num_collected_episodes, False)
             self._on_step()
@@ -529,7 +499,7 @@ class Dreamer(OffPolicyAlgorithm):
         return RolloutReturn(num_collected_steps * steps_at_once, num_collected_episodes, True)
 
     def _callbacks_go_on(self, callback: BaseCallback) -> bool:
-        with self._stopwatch.phase("callbacks"), interruptible():
+        with self._trainer.stopwatch.phase("callbacks"), interruptible():
             willing = callback.on_step()
         return self._ranks.go_on(bool(willing))
 
@@ -542,33 +512,23 @@ class Dreamer(OffPolicyAlgorithm):
         if gradient_steps <= 0:
             return
         order = self._order(gradient_steps, batch_size)
-        if self._ranks.size == 1:
-            self._record(self._learner.train(self.replay_buffer, order, pending_signal))
-            return
-        with self._together(gradient_steps_asked_for=gradient_steps):  # no rank may stop short of the others
-            self._record(self._learner.train(self.replay_buffer, order, lambda: False))
+        with self._together(gradient_steps_asked_for=gradient_steps) if self._ranks.size > 1 else nullcontext():
+            self._record(self._trainer.train(self.replay_buffer, order))
 
     def _order(self, updates: int, batch_size: int | None = None) -> Order:
-        if any(vars(self)[name] != value for name, value in self._learner.settings.flat().items()):
+        if any(vars(self)[name] != value for name, value in self._trainer.settings.flat().items()):
             self._apply_settings()
         rates = {"world_model": self._scheduled(self.lr_schedule)}
         for part, given in (("actor", self.actor_learning_rate), ("critic", self.critic_learning_rate)):
             rates[part] = self._rate_ratios[part] * rates["world_model"] if given is None else self._scheduled(given)
-        batch_size = batch_size or self.batch_size
-        return Order(updates, batch_size, rates, self._explores, Normalization(self.env), self._randomness.updates)
+        return self._trainer.order(updates, batch_size or self.batch_size, rates, self.env)
 
     def _record(self, report: Report) -> None:
         self._n_updates += report.updates
-        self._ledger.postponed_updates += report.postponed
-        self._ledger.replayed_rows += report.rows
-        counts = {"train/train_ratio": self._ledger.train_ratio, "train/n_updates": self._n_updates}
+        self._trainer.ledger.record_updates(report.rows, report.postponed)
+        counts = {"train/train_ratio": self._trainer.ledger.train_ratio, "train/n_updates": self._n_updates}
         for name, value in (report.log | counts).items():
             self.logger.record(name, value)
-
-    @property
-    def _explores(self) -> bool:
-        limit = self._learner.settings.run.exploration_steps
-        return self._learner.policy.explorer is not None and (limit is None or self._ledger.collected_steps < limit)
 
     def predict(
         self,
@@ -577,8 +537,15 @@ class Dreamer(OffPolicyAlgorithm):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-        """Choose an action, and give the state to pass to the next call. See ``DreamerPolicy.predict``."""
-        with self._learner.fast_path.acting():
+        """Choose an action. Pass the returned state to the next call: it is the agent's only memory.
+
+        :param observation: One observation, or one for each env
+        :param state: The state that the last call returned, or ``None`` to start afresh
+        :param episode_start: True for each env whose episode begins with this observation
+        :param deterministic: Take the mode of the latent and of the action
+        :return: The action, and the next state
+        """
+        with self._trainer.learner.fast_path.acting():
             return self.policy.predict(observation, state, episode_start, deterministic)
 
     def encode(
@@ -617,20 +584,19 @@ class Dreamer(OffPolicyAlgorithm):
         return self._imagination(deterministic, seed).imagine(observations, actions, future_actions, horizon)
 
     def _imagination(self, deterministic: bool, seed: int | None) -> Imagination:
-        return Imagination(self.policy, self._learner.settings, self.env, deterministic, seed)
+        return Imagination(self.policy, self._trainer.settings, self.env, deterministic, seed)
 
     def dump_logs(self) -> None:
         """Write the log, with the speed since the last time."""
-        counts = self.num_timesteps, self._n_updates, self._ledger.replayed_rows
-        self._stopwatch.record(self.logger, self.env, self.device, *counts)
+        counts = self.num_timesteps, self._n_updates, self._trainer.ledger.replayed_rows
+        self._trainer.stopwatch.record(self.logger, self.env, self.device, *counts)
         super().dump_logs()
 
     def _decide_compilation(self, updates: float) -> None:
-        """Let ``"auto"`` compile for a long run. The choice is saved, so that a resumed run computes the same way."""
-        if self.compile == "auto":
-            self._auto_compiles |= compilation_repays(self._learner.settings, updates)
-            if self._auto_compiles:
-                self._learner.fast_path.compile_if_possible()
+        # The choice is saved, so that a resumed run computes the same way.
+        self._auto_compiles = self._trainer.learner.fast_path.decide(
+            self._trainer.settings, updates, self._auto_compiles
+        )
 
     def _scheduled(self, value: float | Schedule) -> float:
         return FloatSchedule(value)(self._current_progress_remaining)
@@ -673,7 +639,12 @@ class Dreamer(OffPolicyAlgorithm):
             self._end_episodes()
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """Save all that training needs but replay. If that fails or is killed, an earlier file stays whole."""
+        """Save all that training needs but replay. If that fails or is killed, an earlier file stays whole.
+
+        :param path: A file, or its path; ``.zip`` is added to one with no suffix
+        :param exclude: Attributes to leave out
+        :param include: Attributes to save that are left out by default
+        """
         if isinstance(path, str | os.PathLike):
             self._ranks.write_once(lambda: self._write(path, exclude, include))
         else:
@@ -681,20 +652,19 @@ class Dreamer(OffPolicyAlgorithm):
 
     def _write(self, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
         stamp = self.replay_buffer.contents.stamp  # first, since this waits for a background learner
-        # Private objects go in as plain data, so that no file depends on where their classes live.
-        self._progress = {
-            "ledger": asdict(self._ledger),
-            "randomness": self._randomness.get_state(),
-            "acting": self._collector.get_state(),
-            "replay_stamp": stamp,
-        }
+        self._progress = self._trainer.get_state() | {"replay_stamp": stamp}
         with uninterruptible(), replacing(path, "zip") as file:  # an exception inside torch.save can abort Python
             super().save(file, exclude, include)
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
     ) -> None:
-        """Set the weights and the optimisers' state, as in SB3. If they do not fit, nothing changes."""
+        """Set the weights and the optimisers' state, as in SB3. If they do not fit, nothing changes.
+
+        :param load_path_or_dict: A saved agent, or what ``get_parameters`` gave
+        :param exact_match: Refuse parameters that leave something out
+        :param device: Where a file is read to
+        """
         if not isinstance(load_path_or_dict, dict):
             check_agent_file(load_path_or_dict)
         before: dict[str, Any] = copy.deepcopy(self.get_parameters())
@@ -717,7 +687,17 @@ class Dreamer(OffPolicyAlgorithm):
         force_reset: bool = True,
         **kwargs: Any,
     ) -> Self:
-        """Load an agent, as in SB3. ``env`` may be an id, and ``kwargs`` may change any setting but the networks'."""
+        """Load an agent, as in SB3.
+
+        :param path: A file from ``save``, or its path
+        :param env: An env, a VecEnv or an id to train on; ``None`` to only predict
+        :param device: Where the agent runs
+        :param custom_objects: Attributes to use in place of saved ones that cannot be unpickled
+        :param print_system_info: Print the versions that saved the file, and the present ones
+        :param force_reset: Reset the env before training. Otherwise it must be the live env of the saved agent
+        :param kwargs: Settings to change: any but the networks' shape
+        :return: The agent
+        """
         refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer))
         changes, device = Changes.read(kwargs), choose_device(device)
         vec_env = None if env is None else cls._wrap_env(env)
@@ -732,8 +712,7 @@ class Dreamer(OffPolicyAlgorithm):
         return model
 
     def _excluded_save_params(self) -> list[str]:
-        parts = ["_learner", "_collector", "_randomness", "_ledger", "_stopwatch", "_ranks", "_background"]
-        return [*super()._excluded_save_params(), *parts]
+        return [*super()._excluded_save_params(), "_trainer", "_ranks"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "optimizers"], []

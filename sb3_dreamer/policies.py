@@ -34,7 +34,7 @@ class DreamerPolicy(BasePolicy):
     :param observation_space: Observation space
     :param action_space: Action space
     :param lr_schedule: Unused, since the algorithm owns the optimiser; SB3 passes it to every policy
-    :param architecture: The ``policy_kwargs`` of docs/settings.md. Those left out come from the general recipe.
+    :param architecture: The ``policy_kwargs`` of docs/arguments.md. Those left out come from the general recipe.
     """
 
     def __init__(

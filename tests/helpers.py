@@ -20,7 +20,7 @@ def with_batch(preset="MlpPolicy", env=None, **changes):
     """Give an untrained agent's learner, with a batch of random experience and noise for it."""
     model = tiny(preset, env, learning_starts=40, **changes).learn(40)
     batch = model.replay_buffer.sample(model.batch_size)
-    return model._learner, batch, model._learner.draw_noise(batch, None)
+    return model._trainer.learner, batch, model._trainer.learner.draw_noise(batch, None)
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ from pathlib import Path
 import optuna
 import pytest
 
+from docs import arguments
 from sb3_dreamer import Dreamer
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.presets import PRESETS, SIZES
@@ -16,6 +17,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def sections(page):
+    titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,8 +40,9 @@ def test_snippets_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["script.py", "--algo", "dreamer"])
     for snippet in blocks(page, "python"):
         exec(snippet, {})
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        assert (target := page.parent / (file or page.name)).exists()
+        assert not section or section in sections(target)
 
 
 @pytest.mark.parametrize("name", ["zoo.md", "tuning.md"])
@@ -55,5 +62,11 @@ def test_commands_run_in_order_at_a_tiny_size(name, tmp_path, monkeypatch):
 
 
 def test_every_preset_size_and_network_setting_is_described():
-    text = (ROOT / "docs" / "settings.md").read_text()
+    text = (ROOT / "docs" / "settings.md").read_text() + arguments.PAGE.read_text()
     assert [name for name in [*PRESETS, *SIZES, *Architecture.names()] if f"`{name}`" not in text] == []
+
+
+def test_the_table_of_arguments_is_up_to_date():
+    page = arguments.PAGE.read_text()
+    assert arguments.with_table(page) == page, "Run python docs/arguments.py"
+    assert "| `gamma` | Discount | 0.98 |" in page

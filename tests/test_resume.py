@@ -69,7 +69,7 @@ def test_stopping_at_every_step_gives_the_weights_of_an_unbroken_run(run, tmp_pa
     assert unbroken.optimizers.applied > 0
     assert_close(model.get_parameters(), unbroken.get_parameters(), rtol=0, atol=0)
     np.testing.assert_equal(rows(model), rows(unbroken))
-    assert (model._n_updates, model._ledger) == (unbroken._n_updates, unbroken._ledger)
+    assert (model._n_updates, model._trainer.ledger) == (unbroken._n_updates, unbroken._trainer.ledger)
 
 
 def test_an_unseeded_run_resumes_exactly_too(tmp_path):
@@ -129,8 +129,8 @@ def test_an_agent_and_its_replay_go_on_in_another_number_of_envs(n_envs, tmp_pat
 
 def test_generators_saved_on_another_kind_of_device_seed_this_ones(tmp_path):
     model = tiny().learn(20)
-    state = model._randomness.get_state()
-    model._randomness.get_state = lambda: state | {"device": "cuda", "acting": "A" * 24, "updates": "B" * 24}
+    state = model._trainer.randomness.get_state()
+    model._trainer.randomness.get_state = lambda: state | {"device": "cuda", "acting": "A" * 24, "updates": "B" * 24}
     model.save(tmp_path / "agent")
     first, second = (weights(Dreamer.load(tmp_path / "agent", Echo()).learn(20)) for _ in range(2))
     assert same(first, second)

@@ -27,12 +27,12 @@ def test_a_loaded_agent_takes_the_same_next_update(preset, path):
     model.save(path)
     loaded = Dreamer.load(path)
     batch = model.replay_buffer.sample(4)
-    noise = model._learner.draw_noise(batch, None)
+    noise = model._trainer.learner.draw_noise(batch, None)
     for agent in (model, loaded):
         agent.optimizers.set_learning_rates(dict.fromkeys(agent.optimizers.parts, 1e-3))
-        agent._learner.update(batch, noise)
+        agent._trainer.learner.update(batch, noise)
     assert_close(loaded.get_parameters(), model.get_parameters(), rtol=0, atol=0)
-    assert (loaded.num_timesteps, loaded._n_updates, loaded._ledger) == (30, 5, model._ledger)
+    assert (loaded.num_timesteps, loaded._n_updates, loaded._trainer.ledger) == (30, 5, model._trainer.ledger)
 
 
 def test_settings_are_plain_json_and_nothing_private_is_pickled(path):
@@ -80,7 +80,7 @@ def test_a_loaded_agent_remembers_the_live_episode_and_can_bring_its_replay(path
     model = tiny(env=Echo(lengths=[100]), train_ratio=0).learn(12)
     model.save(path, include=["replay_buffer"])
     loaded = Dreamer.load(path, model.get_env(), force_reset=False)
-    np.testing.assert_equal(loaded._collector.get_state(), model._collector.get_state())
+    np.testing.assert_equal(loaded._trainer.collector.get_state(), model._trainer.collector.get_state())
     assert rows(loaded.learn(2, reset_num_timesteps=False))["observation0"][:, 2].tolist() == list(range(15))
 
 
@@ -94,7 +94,7 @@ def test_every_mid_run_checkpoint_resumes_even_with_an_update_owed(tmp_path):
 
 def test_a_copied_agent_saves_its_own_counts(path):
     copy.deepcopy(tiny()).learn(30).save(path)
-    assert Dreamer.load(path)._ledger.collected_steps == 30
+    assert Dreamer.load(path)._trainer.ledger.collected_steps == 30
 
 
 def test_a_change_of_optimizer_does_not_inherit_the_others_momentum(path):

@@ -16,7 +16,7 @@ ScalarHeadKind = Literal["gaussian", "symlog", "twohot"]
 
 @dataclass(frozen=True)
 class Architecture(Checked):
-    """Every choice that shapes the networks. docs/settings.md describes each."""
+    """Every choice that shapes the networks. docs/arguments.md describes each."""
 
     latent: Literal["gaussian", "categorical"]
     latent_size: Width

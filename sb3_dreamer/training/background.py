@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +25,6 @@ from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.training.interruptions import interruptible, uninterruptible
 from sb3_dreamer.training.learner import Learner, Order, Report
 from sb3_dreamer.training.stopwatch import Stopwatch
-
-T = TypeVar("T")
 
 
 class _Snapshot(NamedTuple):
@@ -176,23 +174,3 @@ class Background:
 
     def _is_unwanted(self, number: int) -> bool:
         return self._error is not None or number < self._first_wanted
-
-
-class AtRest(Generic[T]):
-    """An attribute of the agent that a background learner changes. Reading it first waits for that learner."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, agent: Any, owner: type | None = None) -> T:
-        if agent is None:
-            return self  # type: ignore[return-value]
-        if (background := vars(agent).get("_background")) is not None:
-            background.wait()
-        try:
-            return vars(agent)[self._name]
-        except KeyError:
-            raise AttributeError(self._name) from None
-
-    def __set__(self, agent: Any, value: T) -> None:
-        vars(agent)[self._name] = value

@@ -26,7 +26,7 @@ _FEWEST_UPDATES_TO_COMPILE = 2000
 _FEWEST_STARTS_TO_COMPILE = 512
 
 
-def compilation_repays(settings: Settings, updates: float) -> bool:
+def _compilation_repays(settings: Settings, updates: float) -> bool:
     """Tell whether compiling for the CPU saves time over this many updates."""
     starts = settings.run.batch_size * settings.run.batch_length * settings.behavior.imagination_fraction
     may_pause = settings.run.async_collection != "real_time"
@@ -52,10 +52,15 @@ class FastPath:
         self._swaps: list[tuple[nn.Module, str, Function]] = []
         self._act: Function | None = None
 
-    def compile_if_possible(self) -> None:
-        """Turn compilation on for a CPU that has a C++ compiler. On a GPU, graphs give the gain without one."""
-        if not self.compiling and self.device.type == "cpu" and shutil.which(os.environ.get("CXX", "g++")):
+    def decide(self, settings: Settings, updates: float, chosen_before: bool) -> bool:
+        """Let ``compile="auto"`` compile for a run of this many updates. Tell whether it has ever chosen to."""
+        if settings.run.compile != "auto":
+            return chosen_before
+        chosen = chosen_before or _compilation_repays(settings, updates)
+        # On a GPU, graphs give the gain without a compiler.
+        if chosen and not self.compiling and self.device.type == "cpu" and shutil.which(os.environ.get("CXX", "g++")):
             self.compiling, self._swaps, self._act = True, [], None
+        return chosen
 
     def capture(self, function: Function) -> Function:
         """Run a function of tensors as a CUDA graph, where those are in use."""

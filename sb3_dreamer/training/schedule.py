@@ -67,6 +67,11 @@ class Ledger:
         self.rollout_episodes += episodes
         self.rollout_training_steps += earning
 
+    def record_updates(self, rows: int, postponed: int) -> None:
+        """Count the rows that updates replayed, and the updates that were cut short."""
+        self.replayed_rows += rows
+        self.postponed_updates += postponed
+
     def end_rollout(self, settings: RunSettings, can_sample: bool) -> int:
         """Give the number of whole updates owed, and carry the rest over."""
         earning = self.rollout_training_steps

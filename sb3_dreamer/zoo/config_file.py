@@ -27,6 +27,11 @@ def default_config(algo: str) -> Path:
     return ours if ours.exists() else ZOOS / ours.name
 
 
+def is_game(env_id: str) -> bool:
+    """Tell whether the env is Atari's or MiniGrid's, which the zoo preprocesses, and plays with sampled actions."""
+    return ExperimentManager.is_atari(env_id) or ExperimentManager.is_minigrid(env_id)
+
+
 def read_entry(config: str | None, algo: str, env_id: str) -> Placed:
     """Read the entry for ``env_id`` from ``config``, or from the algorithm's default config."""
     source = config or str(default_config(algo))
@@ -35,8 +40,7 @@ def read_entry(config: str | None, algo: str, env_id: str) -> Placed:
     if not isinstance(entries[key], Mapping):
         raise DreamerError(f"{entries.places[key]}: the entry {key!r} must be indented `name: value` lines.")
     entry = Placed(entries[key], entries.places[key])
-    is_prepared = ExperimentManager.is_atari(env_id) or ExperimentManager.is_minigrid(env_id)
-    if is_prepared and Path(source).parent == ZOOS:
+    if is_game(env_id) and Path(source).parent == ZOOS:
         entry.pop("env_wrapper", None)  # the zoo's preprocessing would come on top of make_env's
     return entry
 

@@ -1,13 +1,12 @@
 """From the flags to one checked experiment: config < an Optuna trial < ``-params`` < other flags."""
 
 import argparse
-import json
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from sb3_dreamer.archives import opened_archive, read_json
 from sb3_dreamer.envs.make import register_env
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.zoo.config_file import read_entry
@@ -100,8 +99,8 @@ def _saved_settings(agent: str, algo: str) -> dict[str, Any]:
     """Read the settings that SB3 saved as JSON. Those that it pickled came from the run's entry."""
     if not agent:
         return {}
-    with blaming(agent), zipfile.ZipFile(agent) as archive:
-        data = json.loads(archive.read("data"))
+    with opened_archive(agent, "zip", "saved agent") as archive:
+        data = read_json(archive, "data")
     names = algorithm_types(algo)
     return {
         name: value

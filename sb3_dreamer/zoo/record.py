@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 from rl_zoo3 import ALGOS
-from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.dream_pictures import CONTEXT, Comparison
@@ -17,6 +16,7 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.imagination.replayed import Episode
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.video import play, steps_per_second, write_video
+from sb3_dreamer.zoo.config_file import is_game
 from sb3_dreamer.zoo.flags import Parser
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.trained_run import find_agent, rebuild_env, restore_reward_scaling, run_parser
@@ -59,9 +59,7 @@ def run(args: argparse.Namespace) -> None:
         path /= f"{model_file.stem}{'-dream' * args.dream}.mp4"
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise DreamerError(f"-o takes an .mp4 or .gif file, or a folder, not {str(path)!r}.")
-    env_id = args.env.gym_id
-    is_evaluated_stochastically = ExperimentManager.is_atari(env_id) or ExperimentManager.is_minigrid(env_id)
-    deterministic = not args.stochastic and (args.deterministic or not is_evaluated_stochastically)
+    deterministic = not args.stochastic and (args.deterministic or not is_game(args.env.gym_id))
     with closing(rebuild_env(folder, args)) as env:
         with blaming(str(model_file)):
             # A model-free agent would allocate its whole replay buffer.

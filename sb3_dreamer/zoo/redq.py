@@ -14,13 +14,16 @@ from sb3_dreamer.config.validation import Number
 class REDQ(SAC):
     """Randomized Ensembled Double Q-learning (Chen et al. 2021, https://arxiv.org/abs/2101.05982).
 
-    SAC with an ensemble of 10 critics, or ``policy_kwargs["n_critics"]``. Their target is the minimum of a few drawn at
-    random, and the actor maximises the mean of all. ``gradient_steps`` counts the actor's updates, by default one for
-    each step collected.
+    SAC with an ensemble of critics, whose target is the minimum of a few drawn at random. The actor maximises the
+    mean of all.
 
+    :param policy: As in SAC
+    :param env: As in SAC
     :param critic_updates: Updates of the critics for each update of the actor
     :param n_target_critics: Critics drawn for each target
-    :param kwargs: SAC's arguments
+    :param gradient_steps: Updates of the actor after each rollout; -1 for one a step
+    :param policy_kwargs: SAC's, with ``n_critics`` at 10 unless given
+    :param kwargs: SAC's other arguments
     """
 
     def __init__(

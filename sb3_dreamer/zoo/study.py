@@ -19,7 +19,7 @@ from sb3_dreamer.zoo.manager import DreamerManager
 from sb3_dreamer.zoo.reporting import blaming, shell_command
 from sb3_dreamer.zoo.resolved import differing_keys, entry_text, flattened, plain
 from sb3_dreamer.zoo.search_space import params_within_space
-from sb3_dreamer.zoo.storage import open_storage, storage_address, study_folder, study_name, without_password
+from sb3_dreamer.zoo.storage import open_storage, study_folder, study_name, without_password
 from sb3_dreamer.zoo.trial_process import run_trial
 
 _COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
@@ -27,7 +27,14 @@ _TRIALS_BEFORE_PRUNING = 5
 
 
 class StudyManager(DreamerManager):
-    """Runs a study with the zoo's samplers, pruners and objective."""
+    """Runs a study with the zoo's samplers, pruners and objective.
+
+    :param address: The storage's, with any password, which the flags no longer hold
+    """
+
+    def __init__(self, *arguments: Any, address: str, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._address = address
 
     def setup_experiment(self) -> None:
         """Check the study. It has no run folder, which ``enjoy`` would take for the latest run."""
@@ -45,7 +52,7 @@ class StudyManager(DreamerManager):
 
     def hyperparameters_optimization(self) -> None:
         """Run this worker's trials, and keep the study's folder up to date after each."""
-        folder, address = study_folder(self.args), storage_address(self.args)
+        folder, address = study_folder(self.args), self._address
         study = self._join_study(address)
         folder.mkdir(parents=True, exist_ok=True)
         print(f"To look at the study: {shell_command('optuna-dashboard', without_password(address))}")

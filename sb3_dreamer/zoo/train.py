@@ -5,6 +5,8 @@ Every count is in agent steps, all envs together. On DeepMind Control, one agent
 
 import argparse
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import rl_zoo3.train
@@ -19,7 +21,7 @@ from sb3_dreamer.zoo.ranks import FollowerManager, as_rank
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.resumable import ResumableManager
 from sb3_dreamer.zoo.resume_flags import plan_resumed
-from sb3_dreamer.zoo.storage import without_password
+from sb3_dreamer.zoo.storage import storage_address, without_password
 from sb3_dreamer.zoo.study import StudyManager
 
 _HELP = {
@@ -81,16 +83,28 @@ def run(args: argparse.Namespace) -> None:
         return
     if args.eval_freq is None:
         args.eval_freq = min(max(experiment.entry["n_timesteps"] // 10, 1000), 25_000)
-    training = ResumableManager if args.algo == "dreamer" else DreamerManager
-    manager = StudyManager if args.optimize_hyperparameters else training
-    command = sys.orig_argv
-    if args.storage and not args.optimize_hyperparameters:  # the zoo writes the flags and the command into the run
-        address, args.storage = args.storage, without_password(args.storage)
-        command = [word.replace(address, args.storage) for word in command]
     ranks = Ranks.current()
-    with replaced(sys, orig_argv=command), as_rank(args, ranks):
-        manager = manager if ranks.leads else FollowerManager
-        run_script(rl_zoo3.train.train, args, ExperimentManager=partial(manager, experiment))
+    manager = partial(_manager_for(args, ranks), experiment)
+    with _password_hidden(args), as_rank(args, ranks):
+        run_script(rl_zoo3.train.train, args, ExperimentManager=manager)
+
+
+def _manager_for(args: argparse.Namespace, ranks: Ranks) -> Callable[..., DreamerManager]:
+    if args.optimize_hyperparameters:
+        return partial(StudyManager, address=storage_address(args))
+    if args.algo != "dreamer":
+        return DreamerManager
+    return ResumableManager if ranks.leads else FollowerManager
+
+
+def _password_hidden(args: argparse.Namespace) -> AbstractContextManager[None]:
+    """The zoo writes the flags and the command into the run, and W&B uploads them."""
+    if not (address := args.storage):
+        return nullcontext()
+    with blaming("--storage"):
+        args.storage = without_password(address)
+    argv, orig_argv = ([word.replace(address, args.storage) for word in words] for words in (sys.argv, sys.orig_argv))
+    return replaced(sys, argv=argv, orig_argv=orig_argv)
 
 
 def _check_flags(args: argparse.Namespace) -> None:

@@ -21,7 +21,9 @@ from tests.zoo.commands import CLOCK, TINY, refusal, run
 
 
 def compare(model, episode, context, horizon=0):
-    return Comparison(Imagination(model.policy, model._learner.settings, model.env, True, 0), episode, context, horizon)
+    return Comparison(
+        Imagination(model.policy, model._trainer.learner.settings, model.env, True, 0), episode, context, horizon
+    )
 
 
 def panels(comparison):

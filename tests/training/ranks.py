@@ -60,11 +60,13 @@ def whole_batches(folder):
     model.policy.actor_critic.return_range[1] = 3  # above the floor, so that the percentiles reach the actor
     model.save(folder / "start")
     batches = [model.replay_buffer.sample(4) for _ in range(3)]
-    work = [(batch, model._learner.draw_noise(batch, None)._replace(starts=torch.arange(24))) for batch in batches]
+    work = [
+        (batch, model._trainer.learner.draw_noise(batch, None)._replace(starts=torch.arange(24))) for batch in batches
+    ]
     torch.save(work, folder / "batches.pt")
     model.optimizers.set_learning_rates(RATES)
     for batch, noise in work:
-        model._learner.update(batch, noise)
+        model._trainer.learner.update(batch, noise)
     return model
 
 
@@ -76,7 +78,7 @@ def half_batches(folder):
             half = tree_map_only(torch.Tensor, lambda x: x[:, mine], batch._replace(context=None))
             imagined = (x.unflatten(1, (6, 4))[:, :, mine].flatten(1, 2) for x in (noise.action, noise.prior))
             its_noise = Noise(noise.posterior[:, mine], torch.arange(12), *imagined)
-            model._learner.update(half._replace(context=batch.context[mine]), its_noise)
+            model._trainer.learner.update(half._replace(context=batch.context[mine]), its_noise)
     return dict(weights=weights(model), optimizers=model.optimizers.state_dict())
 
 

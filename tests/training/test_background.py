@@ -90,7 +90,7 @@ def test_acting_has_the_weights_of_the_version_that_is_logged(monkeypatch):
     before_updates(monkeypatch, lambda learner: history.append(learner.policy.acting_weights()[-1].detach().clone()))
 
     def note(model):
-        acted.append(model._collector.policy.acting_weights()[-1].detach().clone())
+        acted.append(model._trainer.collector.policy.acting_weights()[-1].detach().clone())
 
     model = tiny(async_collection=True, acting_update_interval=3, acting_device="cpu").learn(46, Each(note))
     versions = [next(n for n, known in enumerate(history) if torch.equal(known, weight)) for weight in acted]
@@ -125,12 +125,12 @@ def test_in_real_time_acting_goes_on_through_a_stuck_update_and_no_burst_follows
     model = tiny(env=env, async_collection="real_time").learn(200)
     assert model._n_updates in (1, 2)  # the stuck one, and perhaps the newest of the 46 that were earned meanwhile
     assert (~rows(model)["is_first"]).sum() == 200
-    assert model._ledger.postponed_updates == 0
+    assert model._trainer.ledger.postponed_updates == 0
 
 
 def test_in_real_time_the_ratio_is_a_ceiling():
     def let_the_learner_finish(count):
-        for future in list(model._background._pending):
+        for future in list(model._trainer.background._pending):
             future.exception()
 
     model = tiny(env=Before(Echo(), let_the_learner_finish), async_collection="real_time")

@@ -46,7 +46,7 @@ def test_graphed_acting_equals_eager_acting():
         expected = model.policy.predict(observation, state, deterministic=True)
         action, state = model.predict(observation, state, deterministic=True)
         assert_close((action, state), expected, rtol=1e-4, atol=1e-5)
-    assert [graph.graph is not None for graph in model._learner.fast_path._act.graphs.values()] == [True]
+    assert [graph.graph is not None for graph in model._trainer.learner.fast_path._act.graphs.values()] == [True]
 
 
 def test_a_failed_capture_warns_once_and_loses_no_update():

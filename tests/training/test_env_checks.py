@@ -105,7 +105,7 @@ def test_the_executed_action_is_stored_and_fed_to_the_model(discrete):
     stream = rows(model)
     executed = stream["observation0"][1:, 3]
     np.testing.assert_allclose(stream["action"][1:].ravel(), executed if discrete else executed / 2)
-    np.testing.assert_allclose(model._collector.get_state()[2][0], [0, 1, 0] if discrete else executed[-1] / 2)
+    np.testing.assert_allclose(model._trainer.collector.get_state()[2][0], [0, 1, 0] if discrete else executed[-1] / 2)
 
 
 def test_an_env_that_reports_no_executed_action_is_refused():

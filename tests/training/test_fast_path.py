@@ -60,8 +60,8 @@ def test_a_compiled_run_agrees_with_eager_never_recompiles_and_loads_anywhere(pr
     assert "observe_step" not in vars(copy.deepcopy(model).policy.world_model.rssm)
 
     batch = model.replay_buffer.sample(4)
-    noise = model._learner.draw_noise(batch, None)
-    assert_close(*(evaluate(agent._learner, batch, noise) for agent in (model, eager)), rtol=1e-3, atol=1e-4)
+    noise = model._trainer.learner.draw_noise(batch, None)
+    assert_close(*(evaluate(agent._trainer.learner, batch, noise) for agent in (model, eager)), rtol=1e-3, atol=1e-4)
     predictions = []
     for agent in (model, eager):
         torch.manual_seed(1)
@@ -74,7 +74,7 @@ def test_the_steps_of_every_version_trace_as_whole_graphs(preset, monkeypatch):
     real_compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda step, **_: real_compile(step, backend="eager", fullgraph=True))
     model = tiny(preset, compile=True).learn(18)
-    assert model._learner.fast_path.compiling
+    assert model._trainer.learner.fast_path.compiling
     assert_close(weights(model), weights(tiny(preset).learn(18)))
 
 
@@ -143,30 +143,30 @@ def test_auto_compiles_only_long_runs_of_large_batches_and_keeps_its_choice(
     model = Dreamer("dreamer-v3", Echo(), size="tiny", device="cpu", **changes).learn(steps, lambda *_: False)
     model.save(tmp_path / "agent")
     resumed = Dreamer.load(tmp_path / "agent", Echo(), device="cpu")
-    assert not resumed._learner.fast_path.compiling, "an agent that only predicts must not wait for a compiler"
-    assert [agent._learner.fast_path.compiling for agent in (model, resumed.learn(1))] == [compiles] * 2
+    assert not resumed._trainer.learner.fast_path.compiling, "an agent that only predicts must not wait for a compiler"
+    assert [agent._trainer.learner.fast_path.compiling for agent in (model, resumed.learn(1))] == [compiles] * 2
 
 
 @pytest.mark.filterwarnings("error:Dreamer cannot compile")
 def test_auto_needs_no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     model = Dreamer("dreamer-v3", Echo(), size="tiny", device="cpu").learn(10**6, lambda *_: False)
-    assert not model._learner.fast_path.compiling
+    assert not model._trainer.learner.fast_path.compiling
 
 
 def test_changing_a_setting_keeps_what_was_compiled():
     model = tiny().learn(14)
-    path, update = model._learner.fast_path, model._learner._fast_update
+    path, update = model._trainer.learner.fast_path, model._trainer.learner._fast_update
     model.learning_rate = 0.01
-    assert model.learn(4)._learner._fast_update is update
+    assert model.learn(4)._trainer.learner._fast_update is update
     model.ent_coef = 0.1
-    assert model.learn(4)._learner.fast_path is path
+    assert model.learn(4)._trainer.learner.fast_path is path
     model.precision = "bfloat16"
-    assert model.learn(4)._learner.fast_path.dtype == torch.bfloat16
+    assert model.learn(4)._trainer.learner.fast_path.dtype == torch.bfloat16
 
 
 def test_tf32_is_on_only_during_a_gpus_update(monkeypatch):
-    path, matmul = tiny()._learner.fast_path, torch.backends.cuda.matmul
+    path, matmul = tiny()._trainer.learner.fast_path, torch.backends.cuda.matmul
     before = matmul.fp32_precision
     monkeypatch.setattr(path, "device", torch.device("cuda"))
     with path.tensor_cores():
@@ -221,7 +221,7 @@ def test_replaying_one_recorded_update_trains_exactly_as_running_each(preset, re
 
     def run():
         model = tiny(preset, learning_rate=lambda left: 1e-2 * left, warmup_updates=8, target_update_interval=3)
-        model._learner.fast_path._act = model.policy.act
+        model._trainer.learner.fast_path._act = model.policy.act
         return model.learn(50)
 
     def disturb(model):
@@ -232,7 +232,9 @@ def test_replaying_one_recorded_update_trains_exactly_as_running_each(preset, re
         model.learn(24)
 
     graphed = run()
-    assert [len(graph.graph.operations) > 500 for graph in graphed._learner._fast_update.graphs.values()] == [True]
+    assert [len(graph.graph.operations) > 500 for graph in graphed._trainer.learner._fast_update.graphs.values()] == [
+        True
+    ]
     disturb(graphed)
     recorded_graphs.undo()
     eager = run()
@@ -243,7 +245,7 @@ def test_replaying_one_recorded_update_trains_exactly_as_running_each(preset, re
 def test_a_capture_that_fails_midway_warns_once_and_leaves_the_weights_untouched(recorded_graphs):
     def run():
         model = tiny()
-        model._learner.fast_path._act = model.policy.act
+        model._trainer.learner.fast_path._act = model.policy.act
         model.policy.world_model.encoder.mlp[0].weight.register_hook(refuse_capture)
         return weights(model.learn(50))
 

@@ -102,9 +102,9 @@ def test_the_actors_input_is_constant_at_every_imagined_step():
 def test_a_real_update_gets_queued_normalised_rows_and_writes_its_latents_back(monkeypatch):
     env = VecNormalize(DummyVecEnv([lambda: Echo(lengths=[1000])]))
     model = tiny("dreamer-v3", env, learning_starts=40).learn(40)
-    calls, update = [], model._learner.update
+    calls, update = [], model._trainer.learner.update
     monkeypatch.setattr(
-        model._learner, "_fast_update", lambda *args: calls.append((args[0], update(*args))) or calls[0][1]
+        model._trainer.learner, "_fast_update", lambda *args: calls.append((args[0], update(*args))) or calls[0][1]
     )
     before = rows(model)
     model.train(1)
@@ -222,7 +222,9 @@ def test_a_whole_update_runs_on_the_meta_device(mix):
     model = (tiny(mix, env) if isinstance(mix, str) else agent_with({**mix, "precision": "float32"})).learn(10)
     batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), model.replay_buffer.sample(4))
     policy = model.policy.to("meta")
-    learner = Learner(policy, make_optimizers(policy), model._learner.settings, model._stopwatch, model._ranks)
+    learner = Learner(
+        policy, make_optimizers(policy), model._trainer.learner.settings, model._trainer.stopwatch, model._ranks
+    )
     with DeviceWatch() as watch:
         latents, metrics = learner.update(batch, learner.draw_noise(batch, None))
         learner.optimizers.minimize(

@@ -1,5 +1,6 @@
 import csv
 import os
+import sys
 from pathlib import Path
 
 import optuna
@@ -7,11 +8,12 @@ import pytest
 import yaml
 from optuna.trial import TrialState
 
-from sb3_dreamer import Dreamer
+from sb3_dreamer import Dreamer, DreamerError
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.zoo import sample_dreamer_params
 from sb3_dreamer.zoo.search_space import convert_dreamer_params, params_within_space
 from sb3_dreamer.zoo.storage import open_storage, without_password
+from sb3_dreamer.zoo.study import StudyManager
 from tests.zoo.commands import CLOCK, TINY, dry_run, finish, refusal, run, start
 
 pytestmark = pytest.mark.filterwarnings("ignore:Fixed parameter")
@@ -144,6 +146,19 @@ def test_a_bad_study_ends_in_one_line(flags, message):
 
 def test_a_password_is_never_printed():
     assert without_password("postgresql://me:secret@localhost/db") == "postgresql://me:***@localhost/db"
+
+
+def test_only_the_storage_of_a_study_is_given_the_password(monkeypatch):
+    address, seen = "postgresql://me:secret@localhost/db", []
+    monkeypatch.setattr("sys.argv", ["sb3-dreamer", f"--storage={address}"])
+
+    def note_and_stop(manager, address):
+        seen.extend([address, manager.args.storage, *sys.argv[1:]])
+        raise DreamerError("stopped")
+
+    monkeypatch.setattr(StudyManager, "_join_study", note_and_stop)
+    assert "stopped" in refusal(f"{STUDY} --storage {address}")
+    assert seen == [address, hidden := address.replace("secret", "***"), f"--storage={hidden}"]
 
 
 def test_a_password_is_not_written_into_the_run_folder(monkeypatch):

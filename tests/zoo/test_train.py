@@ -165,7 +165,9 @@ def test_weights_and_biases_records_an_offline_run():
     quiet = {f"WANDB_X_DISABLE_{probe}": "true" for probe in ("STATS", "META", "MACHINE_INFO")}
     offline = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **quiet)
     folders = {f"WANDB_{kind}_DIR": str(Path(kind).resolve()) for kind in ("CACHE", "CONFIG", "DATA")}
-    finish(start(f"train {CLOCK} -n 40 --track {TINY}", **offline, **folders))
+    storage = "--storage postgresql://me:hunter2@localhost/db"  # unused, so never opened
+    finish(start(f"train {CLOCK} -n 40 --track {storage} {TINY}", **offline, **folders))
+    assert [file for file in Path("wandb").rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()] == []
     keys, config = set(), {}
     for record in wandb_records(next(Path("wandb").glob("offline-run-*/*.wandb"))):
         keys |= {item.key or "/".join(item.nested_key) for item in record.history.item}
