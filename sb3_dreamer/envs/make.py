@@ -128,7 +128,16 @@ def make_brax_vec_env(
 ) -> VecEnv:
     """Build an SB3 VecEnv that steps ``n_envs`` copies of a Brax task in one call, and reports their episodes.
 
-    The options are those of :func:`make_env`, and ``kwargs``, such as ``backend``, go to the task.
+    :param id: A Brax id, such as ``"brax/ant-v0"``
+    :param n_envs: Number of copies
+    :param pixels: Observe a rendering
+    :param action_repeat: Frames in one agent step, whose rewards are summed
+    :param image_size: The picture's side, or its height and width
+    :param seed: Seeds the envs
+    :param fast_render: Have MuJoCo leave out shadows, reflections and anti-aliasing
+    :param time_limit: Frames after which an episode is truncated
+    :param kwargs: Passed to the task, such as ``backend``
+    :return: The envs
     """
     n_envs = Number(1, whole=True).check("n_envs", n_envs)
     options = Options(pixels=pixels, fast_render=fast_render, action_repeat=action_repeat, time_limit=time_limit)

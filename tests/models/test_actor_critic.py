@@ -160,6 +160,7 @@ def test_a_saturated_actor_is_pulled_back_by_the_penalty_alone(discrete):
         output = learner.actor_critic.actor[-1]
         output.weight.data.zero_()
         output.bias.data[0] = 30
+        learner.world_model.continue_head[-1].bias.data.fill_(100)  # so that every start has a weight of 1
         loss = learner.loss(batch._replace(is_terminal=batch.is_terminal & False), noise)[2]["actor_loss"]
         return torch.autograd.grad(loss, output.bias)[0][0].item()
 
