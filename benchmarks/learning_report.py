@@ -11,7 +11,9 @@ from benchmarks.learning_results import Result
 
 DOCS = Path(__file__).parents[1] / "docs"
 # The page asks for a table by naming its agents: <!-- results: dmc sac --> ... <!-- end -->
-_TABLE = re.compile(r"(<!-- results: ([^\n]*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+# With "race" for "results", it gives the time that they take to a return of 900 on walker-walk.
+_TABLE = re.compile(r"(<!-- (results|race): ([^\n]*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_RACE_TASK, _RACE_RETURN = "walker-walk", 900
 _PLOTTED = ("dmc", "sac")
 
 
@@ -28,7 +30,8 @@ def with_tables(page: str, results: list[Result]) -> str:
     """Fill in each table that a page asks for."""
 
     def filled(match: re.Match[str]) -> str:
-        return match[1] + table([result for result in results if result.run.agent in match[2].split()]) + match[3]
+        asked_for = [result for result in results if result.run.agent in match[3].split()]
+        return match[1] + (table if match[2] == "results" else race)(asked_for) + match[4]
 
     return _TABLE.sub(filled, page)
 
@@ -36,22 +39,35 @@ def with_tables(page: str, results: list[Result]) -> str:
 def table(results: list[Result]) -> str:
     """Give the returns at the middle and at the end of the runs, with every seed's."""
     lines = [
-        "| Task | Agent | Frames | Return halfway | Final return | Final return by seed | Minutes | Hardware |",
-        "|---|---|---|---|---|---|---|---|",
+        "| Task | Agent | Frames | Halfway | Lowest from then on | Final | Final by seed | Minutes | Hardware |",
+        "|---|---|---|---|---|---|---|---|---|",
     ]
     for (task, agent, threads, frames), group in _groups(results):
         returns = np.array([result.returns for result in group])
+        later = returns[:, returns.shape[1] // 2 - 1 :]
         cells = [
             task,
             f"`{agent}`",
             f"{frames:,}",
-            f"{returns[:, returns.shape[1] // 2 - 1].mean():.0f}",
+            f"{later[:, 0].mean():.0f}",
+            f"{later.min():.0f}",
             f"**{returns[:, -1].mean():.0f}**",
             ", ".join(f"{result.run.seed}: {result.returns[-1]:.0f}" for result in group),
             f"{np.median([result.minutes[-1] for result in group]):.1f}",
-            f"{' or '.join(sorted({result.hardware for result in group}))}, {threads} thread{'s' * (threads > 1)}",
+            _hardware(group, threads),
         ]
         lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def race(results: list[Result]) -> str:
+    """Give the minutes until the first evaluation that reaches the race's return."""
+    lines = [f"| Agent | Minutes to {_RACE_RETURN}, median | By seed | Hardware |", "|---|---|---|---|"]
+    for (_, agent, threads, _), group in _groups([result for result in results if result.run.task == _RACE_TASK]):
+        times = [_time_to_finish(result) for result in group]
+        by_seed = ", ".join(f"{result.run.seed}: {text}" for result, (_, text) in zip(group, times, strict=True))
+        _, median = sorted(times)[len(times) // 2]  # of an even number, the slower
+        lines.append(f"| `{agent}` | **{median}** | {by_seed} | {_hardware(group, threads)} |")
     return "\n".join(lines) + "\n"
 
 
@@ -71,6 +87,17 @@ def plot(results: list[Result], axis: str, label: str) -> Figure:
         axes.grid(alpha=0.3)
         axes.legend(loc="best")
     return figure
+
+
+def _time_to_finish(result: Result) -> tuple[float, str]:
+    for minutes, value in zip(result.minutes, result.returns, strict=True):
+        if value >= _RACE_RETURN:
+            return minutes, f"{minutes:.1f}"
+    return np.inf, f"over {result.minutes[-1]:.1f}"
+
+
+def _hardware(group: list[Result], threads: int) -> str:
+    return f"{' or '.join(sorted({result.hardware for result in group}))}, {threads} thread{'s' * (threads > 1)}"
 
 
 def _groups(results: list[Result]) -> list[tuple[tuple[str, str, int, int], list[Result]]]:

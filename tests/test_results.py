@@ -21,10 +21,15 @@ def test_a_table_gives_the_last_return_of_every_seed_and_never_the_best():
     other = dataclasses.replace(results[0], run=Run("walker-walk", "sac", 1, 0))
     page = learning_report.with_tables("a\n<!-- results: dmc -->\nstale\n<!-- end -->\nb", [*results, other])
     assert page.splitlines()[4:] == [
-        "| walker-walk | `dmc` | 40 | 600 | **200** | 0: 100, 1: 400, 2: 100 | 6.0 | a CPU, 1 thread |",
+        "| walker-walk | `dmc` | 40 | 600 | 3 | **200** | 0: 100, 1: 400, 2: 100 | 6.0 | a CPU, 1 thread |",
         "<!-- end -->",
         "b",
     ]
+
+
+def test_a_seed_that_never_reaches_the_return_counts_as_the_slowest():
+    results = [result(0, [0, 0, 0, 899], 5), result(1, [0, 0, 0, 900], 6), result(2, [0, 0, 0, 950], 10)]
+    assert "| `dmc` | **10.0** | 0: over 5.0, 1: 6.0, 2: 10.0 |" in learning_report.race(results)
 
 
 def test_the_docs_show_every_result_as_it_is():
