@@ -41,4 +41,5 @@ def _parsed(argument: str, requested: torch.device | str) -> torch.device:
     try:
         return torch.device(requested)
     except (RuntimeError, TypeError) as error:
-        raise DreamerError(f"Unknown {argument} {requested!r}. Use 'cpu', 'cuda' or 'cuda:N'.") from error
+        default = "'auto'" if argument == "device" else "None"
+        raise DreamerError(f"Unknown {argument} {requested!r}. Use {default}, 'cpu', 'cuda' or 'cuda:N'.") from error

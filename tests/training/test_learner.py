@@ -264,6 +264,7 @@ CHANGED = dict(
     value_convention="arrival",
     actor_gradient="reinforce",
     ent_coef=1.0,
+    saturation_coef=1.0,
     scale_returns=False,
     slow_critic="regularizer",
     tau=0.5,

@@ -39,6 +39,7 @@ def start(command, program=("-c", "from sb3_dreamer.zoo.cli import main; main()"
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore Ctrl-C
     )
 
 

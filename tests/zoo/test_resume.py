@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_dreamer import Dreamer
+from sb3_dreamer.training.learner import Learner
 from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.cli import main
 from tests.helpers import rows, tiny
@@ -144,14 +145,14 @@ def test_a_run_stopped_in_its_own_process_resumes_with_its_statistics(mishap, er
 
 
 def test_a_signal_waits_for_one_update_and_the_rest_are_made_up_later(tmp_path, monkeypatch):
-    train = Dreamer.train
+    update = Learner.update
 
-    def signalled(model, *arguments):
-        if model.num_timesteps == 18:
+    def signalled(learner, *arguments):
+        if learner.optimizers.applied == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        train(model, *arguments)
+        return update(learner, *arguments)
 
-    monkeypatch.setattr(Dreamer, "train", signalled)
+    monkeypatch.setattr(Learner, "update", signalled)
     with pytest.raises(SystemExit, match="143"):
         main(["train", *flags(tmp_path, params="train_ratio:12 train_freq:6")])
     model = newest(run_in(tmp_path))

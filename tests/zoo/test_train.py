@@ -92,7 +92,7 @@ def test_a_failure_while_setting_up_leaves_no_run_folder():
         f"train {CLOCK} --eval-env-kwargs lenght:3"
     )
     Path("agent.zip").write_text("not a zip")
-    assert "agent.zip: BadZipFile" in refusal("train -i agent.zip")
+    assert "agent.zip is not a whole saved agent" in refusal("train -i agent.zip")
     Dreamer("MlpPolicy", "CartPole-v1", size="tiny").save("agent")
     assert "spaces do not match" in refusal("train -i agent.zip --env Pendulum-v1")
 
