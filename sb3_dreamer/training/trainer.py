@@ -81,8 +81,8 @@ class Trainer:
         """Act, step the envs, and store and count that step, which ends at the agent's step ``number``."""
         store = (self.background or replay).add
         with self.stopwatch.phase("collection"), self.learner.fast_path.acting():
-            actions = self.collector.act(observation, departure)
-            step = Step(*actions, *self.collector.step(env, store, observation, *actions, number))
+            actions, stored = self.collector.act(observation, departure)
+            step = Step(actions, stored, *self.collector.step(env, store, observation, actions, stored, number))
         reset_noise(departure.action_noise, step.dones)
         steps, can_sample = env.num_envs * self.ranks.size, self.ranks.all_ready(replay.can_sample())
         self.ledger.record_step(steps, int(step.dones.sum()), self.settings.run, can_sample)
