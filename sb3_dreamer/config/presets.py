@@ -241,7 +241,7 @@ _V3 = Preset(
 )
 
 # Our recipes trade V3's size and patience for many small updates with dynamics gradients, which suits a CPU.
-_DMC = _V3.but(
+_RECIPE = _V3.but(
     budget=100_000,
     architecture=dict(
         **SIZES["small"],
@@ -287,15 +287,29 @@ _DMC = _V3.but(
     precision="float32",
 )
 
-GENERAL = _DMC.but(train_ratio=64.0, continue_coef=10.0)
+GENERAL = _RECIPE.but(train_ratio=64.0, continue_coef=10.0)
+
+# A full state needs little memory, so short sequences and rollouts buy more updates. The heavier weights make the model
+# attend to the small changes that one action makes.
+_DMC = _RECIPE.but(
+    batch_size=32,
+    batch_length=8,
+    horizon=8,
+    train_ratio=104.0,
+    gamma=0.99,
+    reconstruction_coef=30.0,
+    reward_coef=100.0,
+    ent_coef=2e-3,
+    saturation_coef=2e-4,
+)
 
 PRESETS = {
     "MlpPolicy": GENERAL,
     "CnnPolicy": GENERAL,
     "MultiInputPolicy": GENERAL,
     "dmc": _DMC,
-    "dmc-walker": _DMC.but(budget=60_000),
-    "dmc-vision": _DMC.but(budget=50_000, reconstruction_coef=1.0),
+    "dmc-walker": _RECIPE.but(budget=60_000),
+    "dmc-vision": _RECIPE.but(budget=50_000, reconstruction_coef=1.0),
     "dreamer-v1": _V1,
     "dreamer-v2": _V2,
     "dreamer-v3": _V3,
