@@ -14,6 +14,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -44,7 +45,8 @@ def flags(run: Run, frames: int) -> list[str]:
 
 def train(run: Run, frames: int, log_folder: Path) -> bool:
     """Finish a run and write its result. Tell whether that worked."""
-    folder = log_folder / run.task / f"{run.name}-{frames}"
+    recipe = zlib.crc32(repr(PRESETS.get(run.agent)).encode())  # so that no run of an earlier one is resumed
+    folder = log_folder / run.task / f"{run.name}-{frames}-{recipe:08x}"
     command = flags(run, frames)
     if unfinished := next(folder.glob("dreamer/*/checkpoints"), None):
         arguments = ["--resume", str(unfinished.parent)]
