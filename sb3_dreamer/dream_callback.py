@@ -56,7 +56,9 @@ class DreamCallback(BaseCallback):
 
     def _log(self) -> None:
         model, step = self.model, self.num_timesteps
-        episodes = latest_episodes(model.replay_buffer, _EPISODES, self._context - 1 + self._horizon)
+        episodes = latest_episodes(
+            model.replay_buffer, _EPISODES, self._context - 1 + max(self._horizon, self._context)
+        )
         if not episodes:
             return
         imagination = model._imagination(deterministic=True, seed=None)

@@ -159,6 +159,7 @@ class _Dreams:
             raise DreamerError(f"render_mode must be None or 'rgb_array', not {render_mode!r}.")
         self._model, self._deterministic = model, deterministic
         self._imagination(np.random.default_rng()).require_decoder()
+        self._found: tuple[Any, tuple[np.ndarray, np.ndarray]] | None = None
         self._start = self._checked_start(start)
         self._limit = Number(1, whole=True, or_none=True).check("max_episode_steps", limit)
         self._limit = self._limit or episode_starts(model.replay_buffer)[2].max(initial=0) or _STEPS_IF_UNKNOWN
@@ -167,7 +168,7 @@ class _Dreams:
         self.action_space = copy.deepcopy(model.action_space)
         self._spaces = subspaces(model.observation_space)
         # Normalised values that cannot be turned back lie outside the env's bounds in reality too.
-        is_raw = Normalization(model.env).is_reversible
+        is_raw = not model._saw_normalized if model.env is None else Normalization(model.env).is_reversible
         self._bounded = [key for key, space in self._spaces.items() if is_raw and space.dtype.kind == "f"]
         self._state = model.policy.world_model.rssm.initial(count, model.policy.device)
         self._latest = {key: np.zeros((count, *space.shape), space.dtype) for key, space in self._spaces.items()}
@@ -224,7 +225,11 @@ class _Dreams:
 
     def _candidates(self, start: str) -> tuple[np.ndarray, np.ndarray]:
         replay = self._model.replay_buffer
-        streams, rows = rows_where(replay, *_REPLAYED_STARTS[start])
+        # A search reads all of replay, so it is repeated only once that has changed.
+        searched = start, replay.streams, replay.streams.written.tolist()
+        if self._found is None or self._found[0] != searched:
+            self._found = searched, rows_where(replay, *_REPLAYED_STARTS[start])
+        streams, rows = self._found[1]
         if not len(rows):
             lack, fix = "is empty", "Fill it with model.load_replay_buffer(path) or model.learn()"
             if replay.size():

@@ -28,13 +28,16 @@ class Comparison:
         "policy"      reconstruction    | the policy's dream
 
     :param context: Observations that the model sees, but at most half of them
-    :param horizon: Steps of the policy's dream, if the real episode terminated sooner
+    :param horizon: Most steps to predict, or 0 for all. The policy dreams as many even if the real episode terminated
     """
 
     def __init__(self, imagination: Imagination, episode: Episode, context: int, horizon: int = 0) -> None:
+        self._context = context = min(context, (len(episode.actions) + 1) // 2)
+        if horizon and len(episode.actions) > (steps := context - 1 + horizon):
+            observations = {key: values[: steps + 1] for key, values in episode.observations.items()}
+            episode = Episode(observations, episode.actions[:steps], episode.rewards[:steps], False)
         self._imagination, self._episode = imagination, episode
         self._spaces = imagination.policy.observations.entries
-        self._context = context = min(context, (len(episode.actions) + 1) // 2)
         seen = {key: values[:context, None] for key, values in episode.observations.items()}
         arrivals = np.roll(episode.actions, 1, 0)[:context, None]  # the first is not used
         states = imagination.observe(seen, arrivals, np.arange(context)[:, None] == 0)

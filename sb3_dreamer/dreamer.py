@@ -41,6 +41,7 @@ from sb3_dreamer.imagination import Dream, Imagination
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.datasets import read_episodes, write_episodes
+from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.training.callback_lists import as_one_callback
 from sb3_dreamer.training.collector import checked_noise, reset_noise
 from sb3_dreamer.training.devices import choose_device, existing_device
@@ -233,6 +234,7 @@ class Dreamer(OffPolicyAlgorithm):
         self._format_version = FORMAT_VERSION
         self._ranks = Ranks.current()
         self._auto_compiles = False
+        self._saw_normalized = False  # for when the agent is loaded with no env
         self._progress: dict[str, Any] = {}  # filled in by save(), and emptied after load()
         self._logger = Logger(None, [])  # train() may be called before any learn()
         if acting_device is not None:
@@ -300,6 +302,10 @@ class Dreamer(OffPolicyAlgorithm):
         self.action_noise = checked_noise(self.action_noise, self.action_space, self.n_envs)
         self._trainer.change_settings(settings)
 
+    def _apply_changed_settings(self) -> None:
+        if any(vars(self)[name] != value for name, value in self._trainer.settings.flat().items()):
+            self._apply_settings()
+
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the global generators and the env as SB3 does, and Dreamer's own generators.
 
@@ -358,6 +364,7 @@ class Dreamer(OffPolicyAlgorithm):
                     )
                     if not rollout.continue_training:
                         break
+                    self._apply_changed_settings()  # even if no update is owed, as at a train_ratio of 0
                     train(self._trainer.end_rollout(replay))
             with interruptible():
                 callback.on_training_end()
@@ -385,6 +392,7 @@ class Dreamer(OffPolicyAlgorithm):
         total_updates = Number(0, whole=True).check("total_updates", total_updates)
         self._apply_settings()
         self._decide_compilation(total_updates)
+        Normalization(self.env).warn_if_unfitted()
         with self._together(total_updates=total_updates):
             self.replay_buffer.require_sequence()
             total_timesteps, callback = self._begin_run(
@@ -449,7 +457,12 @@ class Dreamer(OffPolicyAlgorithm):
 
     def _together(self, **facts: Any) -> AbstractContextManager[None]:
         names = "policy_kwargs", "train_freq", "n_envs", "num_timesteps", "_n_updates"
-        return self._trainer.together(facts | {name: vars(self)[name] for name in names})
+        return self._trainer.together(facts | self._shared_settings() | {name: vars(self)[name] for name in names})
+
+    def _shared_settings(self) -> dict[str, Any]:
+        """Give the settings that all ranks must have alike. Schedules are compared by their present values."""
+        shared = {name: vars(self)[name] for name in (*Settings.names(), "lr_schedule") if name != "acting_device"}
+        return {name: self._scheduled(value) if callable(value) else value for name, value in shared.items()}
 
     @contextmanager
     def _in_background(self) -> Iterator[Callable[[int], None]]:
@@ -501,7 +514,7 @@ class Dreamer(OffPolicyAlgorithm):
     def _callbacks_go_on(self, callback: BaseCallback) -> bool:
         with self._trainer.stopwatch.phase("callbacks"), interruptible():
             willing = callback.on_step()
-        return self._ranks.go_on(bool(willing))
+        return self._ranks.go_on(bool(willing), self._shared_settings)
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
         """Run updates from replay, and log the last.
@@ -516,8 +529,7 @@ class Dreamer(OffPolicyAlgorithm):
             self._record(self._trainer.train(self.replay_buffer, order))
 
     def _order(self, updates: int, batch_size: int | None = None) -> Order:
-        if any(vars(self)[name] != value for name, value in self._trainer.settings.flat().items()):
-            self._apply_settings()
+        self._apply_changed_settings()
         rates = {"world_model": self._scheduled(self.lr_schedule)}
         for part, given in (("actor", self.actor_learning_rate), ("critic", self.critic_learning_rate)):
             rates[part] = self._rate_ratios[part] * rates["world_model"] if given is None else self._scheduled(given)
@@ -611,7 +623,7 @@ class Dreamer(OffPolicyAlgorithm):
         :param episodes: Dicts of arrays, the path of a saved replay file, or a Minari dataset; see docs/offline.md
         :return: The agent
         """
-        checked = read_episodes(episodes, self.replay_buffer)
+        checked = read_episodes(episodes, self.replay_buffer, self._ranks.size)
         self._end_episodes()
         write_episodes(checked, self.replay_buffer)
         return self
@@ -652,6 +664,8 @@ class Dreamer(OffPolicyAlgorithm):
 
     def _write(self, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
         stamp = self.replay_buffer.contents.stamp  # first, since this waits for a background learner
+        if self.env is not None:
+            self._saw_normalized = bool(Normalization(self.env).normalized_keys)
         self._progress = self._trainer.get_state() | {"replay_stamp": stamp}
         with uninterruptible(), replacing(path, "zip") as file:  # an exception inside torch.save can abort Python
             super().save(file, exclude, include)

@@ -1,5 +1,7 @@
 """``learn_offline``."""
 
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dreamer import Dreamer, DreamerError
 from tests.helpers import same, tiny, weights
@@ -71,3 +74,12 @@ def test_bad_input_is_refused():
         tiny().learn_offline(5)
     with pytest.raises(DreamerError, match="total_updates must be a whole number"):
         tiny().learn_offline(None)
+
+
+def test_a_vec_normalize_with_no_statistics_is_warned_of(tmp_path):
+    fitted = tiny(env=VecNormalize(make_vec_env(Reach))).learn(20)
+    fitted.save_replay_buffer(tmp_path / "replay")
+    with warnings.catch_warnings(action="error"):
+        fitted.learn_offline(1)
+    with pytest.warns(UserWarning, match="no statistics yet"):
+        tiny(env=VecNormalize(make_vec_env(Reach))).add_episodes(tmp_path / "replay.pkl").learn_offline(1)

@@ -103,3 +103,12 @@ def test_a_changed_buffer_size_is_refused():
     model.buffer_size = 20
     with pytest.raises(DreamerError, match="buffer_size is fixed"):
         model.learn(1)
+
+
+def test_a_callback_can_turn_training_on():
+    def turn_on(locals_, _):
+        if locals_["self"].num_timesteps == 20:
+            locals_["self"].train_ratio = 6
+        return True
+
+    assert tiny(train_ratio=0).learn(40, turn_on)._n_updates == 5

@@ -15,8 +15,11 @@ from sb3_dreamer.replay.sources import episodes_in
 _FEWEST_SEQUENCES_DEALT = 16  # to a stream at a time: rows in a stream shorter than one sequence are never sampled
 
 
-def read_episodes(source: Any, buffer: SequenceReplayBuffer) -> list[Episode]:
-    """Read all episodes of ``source``, and check that they suit ``buffer`` and fit into it. Nothing is changed."""
+def read_episodes(source: Any, buffer: SequenceReplayBuffer, shares: int) -> list[Episode]:
+    """Read all episodes of ``source``, and check that they suit ``buffer`` and fit into it. Nothing is changed.
+
+    :param shares: Ranks that share the agent's ``buffer_size``
+    """
     episodes = list(episodes_in(source, buffer))
     if not episodes:
         raise DreamerError("There are no episodes to add. Give at least one, of at least one step.")
@@ -25,7 +28,7 @@ def read_episodes(source: Any, buffer: SequenceReplayBuffer) -> list[Episode]:
     added = np.bincount(_deal(lengths, buffer, streams.capacity), lengths, buffer.n_envs)
     if (held + added).max() > streams.capacity:
         enough = int((held + np.bincount(_deal(lengths, buffer, math.inf), lengths, buffer.n_envs)).max())
-        fix = f"Make or load the agent with buffer_size={enough * buffer.n_envs} to keep everything."
+        fix = f"Make or load the agent with buffer_size={enough * buffer.n_envs * shares} to keep everything."
         if added.max() > streams.capacity:
             raise DreamerError(
                 f"The episodes take {sum(lengths):,} rows and do not fit, so none was added: replay has "

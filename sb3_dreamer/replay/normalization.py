@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -31,6 +32,16 @@ class Normalization:
         # What another wrapper has made of the normalised values cannot be undone, so that is stored as seen.
         self.is_reversible = env is self._wrapper or not self.normalized_keys
         self._keys = self.normalized_keys if self.is_reversible else []
+
+    def warn_if_unfitted(self) -> None:
+        """Say so if the wrapper has seen no step, and would only clip."""
+        wrapper = self._wrapper
+        if wrapper is not None and (wrapper.norm_obs or wrapper.norm_reward) and wrapper.ret_rms.count < 1:
+            warnings.warn(
+                "VecNormalize has no statistics yet, so it only clips the recorded observations and rewards. Leave it "
+                "out, since Dreamer scales its inputs itself, or load its statistics.",
+                stacklevel=3,
+            )
 
     def snapshot(self) -> Self:
         """Copy the statistics as they are now, for use while the env goes on changing them."""

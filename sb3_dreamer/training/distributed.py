@@ -7,6 +7,7 @@ import atexit
 import functools
 import os
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -102,12 +103,7 @@ class Ranks:
             return
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        for rank, theirs in enumerate(everyone := self.collect(facts)):
-            for name in (name for name, value in theirs.items() if value != everyone[0][name]):
-                raise DreamerError(
-                    f"All ranks must agree on {name}, but rank 0 has {everyone[0][name]!r} "
-                    f"and rank {rank} has {theirs[name]!r}."
-                )
+        self._require_agreement(facts)
         self._last_training, self._saves_since = self.collect(uuid.uuid4().hex)[0], 0
         self._is_training, self._all_were_ready = True, False
         try:
@@ -135,13 +131,21 @@ class Ranks:
         """Tell whether ``flag`` is true on any rank."""
         return flag if self.size == 1 else bool(self._largest(flag)[0])
 
-    def go_on(self, willing: bool) -> bool:
-        """Tell whether all ranks will go on. If a signal has reached any of them, raise it on all."""
+    def go_on(self, willing: bool, facts: Callable[[], Mapping[str, Any]]) -> bool:
+        """Tell whether all ranks will go on. If a signal has reached any of them, raise it on all.
+
+        :param facts: Gives what must still be the same on all, whatever their callbacks have done
+        """
         if self.size == 1:
             return willing
-        stops, signal_number = self._largest(not willing, pending_signal() or 0)
+        checksum = zlib.crc32(repr(own := facts()).encode())
+        stops, signal_number, highest, negated = self._largest(not willing, pending_signal() or 0, checksum, -checksum)
         if signal_number:
             raise Interrupted(signal_number)
+        if highest != -negated and not stops:
+            self._require_agreement(
+                own, " Change it on every rank. An EvalCallback's own callbacks run on rank 0 only."
+            )
         return not stops
 
     def collect(self, value: T) -> list[T]:
@@ -181,6 +185,14 @@ class Ranks:
                 store, key = dist.distributed_c10d._get_default_store(), f"{self._last_training}/{self._saves_since}"
                 with suppress(RuntimeError):  # rank 0 may have written and left
                     store.set(key, "") if self.leads else store.wait([key])
+
+    def _require_agreement(self, facts: Mapping[str, Any], advice: str = "") -> None:
+        for rank, theirs in enumerate(everyone := self.collect(facts)):
+            for name in (name for name, value in theirs.items() if value != everyone[0].get(name)):
+                raise DreamerError(
+                    f"All ranks must agree on {name}, but rank 0 has {everyone[0].get(name)!r} "
+                    f"and rank {rank} has {theirs[name]!r}.{advice}"
+                )
 
     def _largest(self, *numbers: int) -> list[int]:
         tensor = torch.tensor(numbers, dtype=torch.int64)

@@ -101,10 +101,9 @@ class Trainer:
         return self.learner.train(replay, order, pending_signal if self.ranks.size == 1 else lambda: False)
 
     def together(self, facts: Mapping[str, Any]) -> AbstractContextManager[None]:
-        """Train in step with any other ranks, which must agree on the settings and on ``facts``."""
-        learner, shared = self.learner, {**facts, **self.settings.flat(), "acting_device": None}
-        comparable = {name: value for name, value in shared.items() if not callable(value)}
-        return self.ranks.together(learner.policy.device, [learner.policy, learner.optimizers], comparable)
+        """Train in step with any other ranks, which must agree on ``facts``."""
+        learner = self.learner
+        return self.ranks.together(learner.policy.device, [learner.policy, learner.optimizers], facts)
 
     @contextmanager
     def in_background(

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_dreamer import DreamEnv, Dreamer, DreamerError, DreamVecEnv
-from tests.dreaming.helpers import PICTURE, SPACE_PAIRS, trained, untrained
+from tests.dreaming.helpers import PICTURE, SPACE_PAIRS, hold_output, trained, untrained
 from tests.helpers import rows, tiny
 from tests.tasks import AnySpaces, Corridor, Echo, Reach
 
@@ -139,3 +139,20 @@ def test_bad_input_names_the_fix():
     ]:
         with pytest.raises(DreamerError, match=message):
             attempt()
+
+
+def test_normalised_values_are_not_clipped_to_the_raw_bounds(tmp_path):
+    env = VecNormalize(DummyVecEnv([lambda: AnySpaces(spaces.Box(0, 100, (1,)), spaces.Discrete(2))]))
+    model = tiny(env=env)
+    hold_output(model.policy.world_model.decoder.mlp, [-np.log(2)])  # the symlog of -1
+    model.save(tmp_path / "agent")
+    dream = DreamEnv(Dreamer.load(tmp_path / "agent"), start=np.zeros(1))
+    dream.reset()
+    assert dream.step(0)[0] == pytest.approx([-1])
+
+
+def test_starts_follow_a_replay_that_grows():
+    model = untrained(Echo(lengths=(5,)), steps=4)
+    dream = DreamEnv(model)
+    model.learn(4)
+    assert len({dream.reset(seed=seed)[0].tobytes() for seed in range(20)}) == 2

@@ -15,7 +15,7 @@ from sb3_dreamer.imagination import Imagination
 from sb3_dreamer.imagination.replayed import Episode, latest_episodes
 from sb3_dreamer.zoo import record
 from tests.dreaming.helpers import hold_output, trained, untrained
-from tests.helpers import same, tiny, weights
+from tests.helpers import rows, same, tiny, weights
 from tests.tasks import Echo, PixelCorridor, Reach
 from tests.zoo.commands import CLOCK, TINY, refusal, run
 
@@ -144,3 +144,13 @@ def test_record_says_why_there_is_no_dream(flags, message, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     train_run(flags)
     assert message in refusal(f"record {next(tmp_path.glob('logs/*/*'))} --dream")
+
+
+def test_a_context_may_be_longer_than_the_horizon(monkeypatch):
+    model, logged = untrained(Echo(lengths=(30,)), steps=30), {}
+    monkeypatch.setattr(model.logger, "record", logged.__setitem__)
+    callback = DreamCallback(context=10, horizon=1)
+    callback.init_callback(model)
+    callback._writers = []
+    callback._log()
+    assert logged["dream/real_return"] == pytest.approx(rows(model)["reward"][10])

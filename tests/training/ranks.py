@@ -87,6 +87,12 @@ class StopOnRank1(BaseCallback):
         return not (RANK == 1 and self.num_timesteps == 120)
 
 
+def slow_down_on_rank_0(locals_, _):
+    if RANK == 0 and locals_["self"].num_timesteps == 12:
+        locals_["self"].learning_rate = 1e-4
+    return True
+
+
 def summary(model):
     return dict(weights=weights(model), rows=rows(model), counts=(model.num_timesteps, model._n_updates))
 
@@ -120,6 +126,7 @@ def training(folder):
         gpus=lambda: tiny(device="cuda"),
         real_time=lambda: tiny(async_collection="real_time"),
         disagreement=lambda: tiny(horizon=3 + RANK).learn(20),
+        drift=lambda: tiny().learn(20, slow_down_on_rank_0),  # last, since it ends the connection
     ).items():
         try:
             attempt()
