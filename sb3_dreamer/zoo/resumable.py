@@ -15,7 +15,6 @@ from typing import Any
 import filelock
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
-from stable_baselines3.common.logger import configure
 from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
@@ -29,6 +28,7 @@ from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.manager import DreamerManager
 from sb3_dreamer.zoo.reporting import one_line, shell_command
 from sb3_dreamer.zoo.run_folder import RunFolder
+from sb3_dreamer.zoo.run_logs import continued_logger
 from sb3_dreamer.zoo.run_state import RunState
 
 
@@ -108,7 +108,7 @@ class ResumableManager(DreamerManager):
         self._state.rewind_evaluations(self.run.path)
         board = self.run.facts().get("tensorboard")
         if board and (self.run.path / board).is_dir():
-            model.set_logger(configure(str(self.run.path / board), ["stdout"] * bool(self.verbose) + ["tensorboard"]))
+            model.set_logger(continued_logger(self.run.path / board, self.verbose))
         else:
             model.set_logger(configure_logger(self.verbose, self.tensorboard_log, "Dreamer"))
         print(f"Resuming at {model.num_timesteps:,} of {self._state.last_step:,} agent steps")

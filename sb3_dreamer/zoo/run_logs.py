@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import HParam, Logger, TensorBoardOutputFormat
+from stable_baselines3.common.logger import HParam, Logger, TensorBoardOutputFormat, configure
 
 from sb3_dreamer.zoo.resolved import flattened, plain
 
@@ -22,6 +22,14 @@ class EvaluationClock(BaseCallback):
         with self._path.open("a") as file:
             file.write(f"{self.num_timesteps},{(time.time_ns() - self.model.start_time) / 1e9:.3f}\n")
         return True
+
+
+def continued_logger(tensorboard_run: Path, verbose: int) -> Logger:
+    """Log to a TensorBoard run that an earlier process began."""
+    # TensorBoard reads a run's files in the order of their names. Those of one second are ordered by host and process.
+    if any(tensorboard_run.glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
+        time.sleep(1)
+    return configure(str(tensorboard_run), ["stdout"] * bool(verbose) + ["tensorboard"])
 
 
 def log_hyperparameters(logger: Logger, settings: Mapping[str, Any]) -> None:

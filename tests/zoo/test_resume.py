@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from sb3_dreamer import Dreamer
 from sb3_dreamer.training.learner import Learner
 from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.cli import main
+from sb3_dreamer.zoo.run_logs import continued_logger
 from tests.helpers import rows, tiny
 from tests.zoo import mishap as _registers_the_env  # noqa: F401
 
@@ -124,6 +126,14 @@ def test_after_a_kill_the_logs_go_on_from_the_checkpoint_in_the_same_tensorboard
     board = EventAccumulator(str(tmp_path / "board" / ENV / "Dreamer_1")).Reload()
     assert [event.step for event in board.Scalars("eval/mean_reward")] == list(range(10, 61, 10))
     assert list((tmp_path / "board" / ENV / "Dreamer_2").iterdir()) == []
+
+
+def test_tensorboard_reads_a_resumed_runs_events_last_even_if_it_began_in_the_same_second(tmp_path):
+    time.sleep(1 - time.time() % 1)
+    earlier = tmp_path / f"events.out.tfevents.{int(time.time())}.~last-of-all-hosts.9999.0"
+    earlier.touch()
+    continued_logger(tmp_path, verbose=0).close()
+    assert [path == earlier for path in sorted(tmp_path.iterdir())] == [True, False]
 
 
 @pytest.mark.parametrize(
