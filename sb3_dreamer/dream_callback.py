@@ -56,9 +56,7 @@ class DreamCallback(BaseCallback):
 
     def _log(self) -> None:
         model, step = self.model, self.num_timesteps
-        episodes = latest_episodes(
-            model.replay_buffer, _EPISODES, self._context - 1 + max(self._horizon, self._context)
-        )
+        episodes = latest_episodes(model.replay_buffer, _EPISODES, Comparison.steps_read(self._context, self._horizon))
         if not episodes:
             return
         imagination = model._imagination(deterministic=True, seed=None)

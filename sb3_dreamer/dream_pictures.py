@@ -54,6 +54,11 @@ class Comparison:
             for name, states in self._states.items()
         }
 
+    @staticmethod
+    def steps_read(context: int, horizon: int) -> int:
+        """Give the length beyond which an episode makes no difference: the whole context fits, and then the horizon."""
+        return context - 1 + max(horizon, context)
+
     def returns(self) -> dict[str, float]:
         """Sum the rewards after the context. The policy's are weighted by the chance that its dream still goes on."""
         first = self._context - 1

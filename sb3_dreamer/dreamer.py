@@ -457,7 +457,7 @@ class Dreamer(OffPolicyAlgorithm):
 
     def _together(self, **facts: Any) -> AbstractContextManager[None]:
         names = "policy_kwargs", "train_freq", "n_envs", "num_timesteps", "_n_updates"
-        return self._trainer.together(facts | self._shared_settings() | {name: vars(self)[name] for name in names})
+        return self._trainer.together(lambda: facts | self._shared_settings() | {n: vars(self)[n] for n in names})
 
     def _shared_settings(self) -> dict[str, Any]:
         """Give the settings that all ranks must have alike. Schedules are compared by their present values."""
@@ -525,7 +525,7 @@ class Dreamer(OffPolicyAlgorithm):
         if gradient_steps <= 0:
             return
         order = self._order(gradient_steps, batch_size)
-        with self._together(gradient_steps_asked_for=gradient_steps) if self._ranks.size > 1 else nullcontext():
+        with self._together(gradient_steps_asked_for=gradient_steps):
             self._record(self._trainer.train(self.replay_buffer, order))
 
     def _order(self, updates: int, batch_size: int | None = None) -> Order:

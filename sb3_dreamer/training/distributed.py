@@ -26,6 +26,7 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.training.interruptions import Interrupted, pending_signal, signals_held
 
 T = TypeVar("T")
+Facts = Callable[[], Mapping[str, Any]]  # a function, so that a lone rank never gathers them
 
 _TIMEOUT_VARIABLE = "SB3_DREAMER_RANK_TIMEOUT"
 _DEFAULT_TIMEOUT = 600  # seconds; it must outlast rank 0's evaluations
@@ -93,7 +94,7 @@ class Ranks:
             )
 
     @contextmanager
-    def together(self, device: torch.device, modules: Sequence[nn.Module], facts: Mapping[str, Any]) -> Iterator[None]:
+    def together(self, device: torch.device, modules: Sequence[nn.Module], facts: Facts) -> Iterator[None]:
         """Start from rank 0's ``modules``, and release the other ranks at once if this one raises.
 
         :param facts: What must be the same on all ranks, or they would wait for each other at different places
@@ -103,7 +104,7 @@ class Ranks:
             return
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self._require_agreement(facts)
+        self._require_agreement(facts())
         self._last_training, self._saves_since = self.collect(uuid.uuid4().hex)[0], 0
         self._is_training, self._all_were_ready = True, False
         try:
@@ -131,10 +132,10 @@ class Ranks:
         """Tell whether ``flag`` is true on any rank."""
         return flag if self.size == 1 else bool(self._largest(flag)[0])
 
-    def go_on(self, willing: bool, facts: Callable[[], Mapping[str, Any]]) -> bool:
+    def go_on(self, willing: bool, facts: Facts) -> bool:
         """Tell whether all ranks will go on. If a signal has reached any of them, raise it on all.
 
-        :param facts: Gives what must still be the same on all, whatever their callbacks have done
+        :param facts: What must still be the same on all, whatever their callbacks have done
         """
         if self.size == 1:
             return willing

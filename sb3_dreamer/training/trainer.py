@@ -16,7 +16,7 @@ from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.training.background import Background
 from sb3_dreamer.training.collector import Collector, Departure, reset_noise
 from sb3_dreamer.training.devices import existing_device
-from sb3_dreamer.training.distributed import Ranks
+from sb3_dreamer.training.distributed import Facts, Ranks
 from sb3_dreamer.training.interruptions import pending_signal
 from sb3_dreamer.training.learner import Learner, Order, Report, make_optimizers
 from sb3_dreamer.training.randomness import Randomness
@@ -100,7 +100,7 @@ class Trainer:
         """Run updates on this thread. A signal cuts them short, unless other ranks would then wait for this one."""
         return self.learner.train(replay, order, pending_signal if self.ranks.size == 1 else lambda: False)
 
-    def together(self, facts: Mapping[str, Any]) -> AbstractContextManager[None]:
+    def together(self, facts: Facts) -> AbstractContextManager[None]:
         """Train in step with any other ranks, which must agree on ``facts``."""
         learner = self.learner
         return self.ranks.together(learner.policy.device, [learner.policy, learner.optimizers], facts)
