@@ -39,9 +39,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 benchmark: $(INSTALLED)
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python -m benchmarks.speed
 
 gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch finds no CUDA device.')"
 	$(BIN)/pytest tests/training/test_cuda.py
-	$(BIN)/python benchmarks/speed.py --device cuda --precision bfloat16 --rounds 50
+	$(BIN)/python -m benchmarks.speed --device cuda --precision bfloat16 --rounds 50

@@ -1,14 +1,14 @@
 """Time updates from 64 x 64 pixels with a decoder and without, taking turns.
 
-python benchmarks/decoder_free.py
+python -m benchmarks.decoder_free
 """
 
-import argparse
 import statistics
 import time
 
 import torch
 
+from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import Dreamer, make_env
 
 AGENTS = {"dmc-vision": {}, "dreamer-v3": dict(size="1m")}
@@ -16,12 +16,13 @@ AGENTS = {"dmc-vision": {}, "dreamer-v3": dict(size="1m")}
 
 def main() -> None:
     """Run the command."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
 
+    rows = []
     for preset, settings in AGENTS.items():
         seconds: dict[Dreamer, list[float]] = {}
         for representation in ("decoder", "decoder_free"):
@@ -35,7 +36,9 @@ def main() -> None:
                 model.train(1)
                 times.append(time.perf_counter() - started)
         decoder, free = map(statistics.median, seconds.values())
-        print(f"{preset}: {1000 * decoder:.0f} ms with a decoder, {1000 * free:.0f} without: {decoder / free:.2f}x")
+        name = f"`{preset}`" + (f" at size `{settings['size']}`" if settings else "")
+        rows.append([name, f"{1000 * decoder:.0f} ms", f"{1000 * free:.0f} ms", f"{decoder / free:.2f}x"])
+    publish("decoder-free", markdown(["Preset", "With a decoder", "Without", "Gain"], rows), arguments.keep)
 
 
 if __name__ == "__main__":

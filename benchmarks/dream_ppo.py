@@ -1,10 +1,7 @@
 """Train Dreamer on Pendulum, then PPO only inside its dream, and score PPO on the real Pendulum.
 
-python benchmarks/dream_ppo.py --seed 0
+python -m benchmarks.dream_ppo --seed 0
 """
-
-import argparse
-import time
 
 import torch
 from stable_baselines3 import PPO
@@ -13,6 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
+from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import Dreamer, DreamVecEnv
 
 ENV_ID = "Pendulum-v1"
@@ -31,7 +29,7 @@ def score(agent: BaseAlgorithm, env: VecEnv) -> str:
 
 def main() -> None:
     """Run the command."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--real-steps", type=int, default=6000, help="steps that Dreamer takes in the real env")
     parser.add_argument("--dream-steps", type=int, default=150_000, help="steps that PPO takes in the dream")
     parser.add_argument("--seed", type=int, default=0)
@@ -39,16 +37,13 @@ def main() -> None:
     torch.set_num_threads(1)
     real = make_vec_env(ENV_ID, EPISODES)
 
-    started = time.process_time()
     model = Dreamer("MlpPolicy", ENV_ID, seed=arguments.seed, device="cpu").learn(arguments.real_steps)
-    print(f"Dreamer: {time.process_time() - started:.0f} s of CPU, real return {score(model, real)}", flush=True)
-
+    rows = [["Dreamer", score(model, real), ""]]
     ppo = PPO("MlpPolicy", DreamVecEnv(model, N_ENVS), seed=arguments.seed, device="cpu", **PPO_SETTINGS)
-    print(f"PPO before training: real return {score(ppo, real)}", flush=True)
-    started = time.process_time()
+    rows.append(["PPO before training", score(ppo, real), ""])
     ppo.learn(arguments.dream_steps)
-    print(f"PPO: {time.process_time() - started:.0f} s of CPU, real return {score(ppo, real)}")
-    print(f"PPO in the dream: return {score(ppo, VecMonitor(DreamVecEnv(model, EPISODES)))}")
+    rows.append(["PPO", score(ppo, real), score(ppo, VecMonitor(DreamVecEnv(model, EPISODES)))])
+    publish("dream-ppo", markdown(["Agent", "Real return", "Return in the dream"], rows), arguments.keep)
 
 
 if __name__ == "__main__":

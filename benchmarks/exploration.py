@@ -1,9 +1,8 @@
 """Count the cells of a maze with no reward that Plan2Explore visits, and that random actions do.
 
-python benchmarks/exploration.py
+python -m benchmarks.exploration
 """
 
-import argparse
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +11,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import Dreamer
 
 STEPS = 3200
@@ -66,18 +66,18 @@ def cells_visited(seed: int, **changes: Any) -> int:
 
 def main() -> None:
     """Run the command."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-    seeds = parser.parse_args().seeds
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"Of {''.join(Maze.PLAN).count('.')} cells, in {STEPS} steps:")
     agents = {
-        "random actions": dict(learning_starts=STEPS),
+        "Random actions": dict(learning_starts=STEPS),
         "Plan2Explore": dict(exploration="plan2explore"),
-        "with saturation_coef=0": dict(exploration="plan2explore", saturation_coef=0),
+        "Plan2Explore with `saturation_coef=0`": dict(exploration="plan2explore", saturation_coef=0),
     }
-    for name, changes in agents.items():
-        print(f"{name}: {[cells_visited(seed, **changes) for seed in seeds]}", flush=True)
+    header = [f"Of {''.join(Maze.PLAN).count('.')} cells", *(f"Seed {seed}" for seed in arguments.seeds)]
+    rows = [[name, *(cells_visited(seed, **changes) for seed in arguments.seeds)] for name, changes in agents.items()]
+    publish("exploration", markdown(header, rows), arguments.keep)
 
 
 if __name__ == "__main__":

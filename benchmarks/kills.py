@@ -3,7 +3,6 @@
 The run checkpoints almost without a pause, so that most kills land inside a save.
 """
 
-import argparse
 import json
 import random
 import subprocess
@@ -15,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer.zoo.checkpoints import Checkpoints
 
 TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "train.py")]
@@ -50,7 +50,7 @@ def check(run: Path, earlier_steps: int) -> int:
 
 def main() -> None:
     """Run the command."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--kills", type=int, default=50)
     options, rng, steps, inside = parser.parse_args(), random.Random(0), 0, 0
     with tempfile.TemporaryDirectory() as logs:
@@ -66,9 +66,8 @@ def main() -> None:
         subprocess.run([*command, "-n", str(steps + 200)], check=True, stdout=subprocess.DEVNULL)
         evaluated = np.load(run / "evaluations.npz")["timesteps"].tolist()
         assert evaluated == list(range(100, steps + 201, 100)), evaluated
-    print(
-        f"{options.kills} kills, {inside} of them inside a save. Each left a folder that resumed, and the run finished."
-    )
+    table = markdown(["Kills, all survived", "Of those, inside a save"], [[options.kills, inside]])
+    publish("kills", table, options.keep)
 
 
 if __name__ == "__main__":

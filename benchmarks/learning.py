@@ -9,7 +9,6 @@ tables of docs/results.md and its plots are made again from all the results.
 import argparse
 import itertools
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -24,10 +23,10 @@ import torch
 
 from benchmarks.learning_report import write_report
 from benchmarks.learning_results import Result, Run
+from benchmarks.tables import ROOT, processor
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.zoo.run_folder import RunFolder
 
-ROOT = Path(__file__).parents[1]
 EPISODES = 10
 EVALUATIONS = 10
 
@@ -37,15 +36,15 @@ def flags(run: Run, frames: int) -> list[str]:
     steps = frames // run.frames_per_step
     words = f"--env {run.env_id} --seed {run.seed} -n {steps} --eval-freq {steps // EVALUATIONS}".split()
     words += f"--eval-episodes {EPISODES} --n-eval-envs {EPISODES} --num-threads {run.threads}".split()
-    if run.agent not in PRESETS:
+    if run.preset is None:
         return [*words, "--algo", run.agent]
-    words += ["--conf-file", "dreamer_pixels.yml"] * (run.agent == "dmc-vision")
-    return [*words, "-params", f"policy:{run.agent}", *["size:1m"] * (run.agent == "dreamer-v3")]
+    words += ["--conf-file", "dreamer_pixels.yml"] * (run.preset == "dmc-vision")
+    return [*words, "-params", f"policy:{run.preset}", *(f"{name}:{value}" for name, value in run.changes.items())]
 
 
 def train(run: Run, frames: int, log_folder: Path) -> bool:
     """Finish a run and write its result. Tell whether that worked."""
-    recipe = zlib.crc32(repr(PRESETS.get(run.agent)).encode())  # so that no run of an earlier one is resumed
+    recipe = zlib.crc32(repr(PRESETS.get(run.preset)).encode())  # so that no run of an earlier one is resumed
     folder = log_folder / run.task / f"{run.name}-{frames}-{recipe:08x}"
     command = flags(run, frames)
     if unfinished := next(folder.glob("dreamer/*/checkpoints"), None):
@@ -76,16 +75,13 @@ def read_result(run: Run, folder: Path, command: list[str]) -> Result | None:
     seconds = dict(np.loadtxt(trained.evaluation_times, delimiter=",", ndmin=2))
     with np.load(file) as evaluations:
         steps, returns = evaluations["timesteps"], evaluations["results"].mean(1)
-    capabilities = torch.cpu.get_capabilities()
     return Result(
         run,
         frames=(steps * trained.facts()["frames_per_step"]).tolist(),
         minutes=[round(seconds[step] / 60, 2) for step in steps],
         returns=returns.round(1).tolist(),
         command=shlex.join(["python", "train.py", *command]),
-        hardware=torch.cuda.get_device_name()
-        if torch.cuda.is_available()
-        else f"{capabilities.get('cpu_name', platform.machine())}, {torch.backends.cpu.get_cpu_capability()}",
+        hardware=torch.cuda.get_device_name() if torch.cuda.is_available() else processor(),
         versions={name: version(name) for name in ("torch", "stable_baselines3", "gymnasium", "mujoco")},
         settings=trained.settings(),
     )
@@ -94,7 +90,7 @@ def read_result(run: Run, folder: Path, command: list[str]) -> Result | None:
 def main() -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--agents", nargs="+", default=[], help="presets, or RL Zoo's algorithms")
+    parser.add_argument("--agents", nargs="+", default=[], help="presets, decoder-free, or RL Zoo's algorithms")
     parser.add_argument("--tasks", nargs="+", default=[], help="as in walker-walk or Pendulum-v1")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--frames", type=int, default=100_000)

@@ -2,14 +2,13 @@
 
 import itertools
 import re
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.learning_results import Result
+from benchmarks.tables import DOCS, markdown
 
-DOCS = Path(__file__).parents[1] / "docs"
 # The page asks for a table by naming its agents: <!-- results: dmc sac --> ... <!-- end -->
 # With "race" for "results", it gives the time that they take to a return of 900 on walker-walk.
 _TABLE = re.compile(r"(<!-- (results|race): ([^\n]*?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -38,10 +37,8 @@ def with_tables(page: str, results: list[Result]) -> str:
 
 def table(results: list[Result]) -> str:
     """Give the returns at the middle and at the end of the runs, with every seed's."""
-    lines = [
-        "| Task | Agent | Frames | Halfway | Lowest from then on | Final | Final by seed | Minutes | Hardware |",
-        "|---|---|---|---|---|---|---|---|---|",
-    ]
+    header = "Task", "Agent", "Frames", "Halfway", "Lowest from then on", "Final", "Final by seed", "Minutes"
+    rows = []
     for (task, agent, threads, frames), group in _groups(results):
         returns = np.array([result.returns for result in group])
         later = returns[:, returns.shape[1] // 2 - 1 :]
@@ -53,22 +50,22 @@ def table(results: list[Result]) -> str:
             f"{later.min():.0f}",
             f"**{returns[:, -1].mean():.0f}**",
             ", ".join(f"{result.run.seed}: {result.returns[-1]:.0f}" for result in group),
-            f"{np.median([result.minutes[-1] for result in group]):.1f}",
+            ", ".join(f"{result.minutes[-1]:.1f}" for result in group),
             _hardware(group, threads),
         ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+        rows.append(cells)
+    return markdown([*header, "Hardware"], rows)
 
 
 def race(results: list[Result]) -> str:
     """Give the minutes until the first evaluation that reaches the race's return."""
-    lines = [f"| Agent | Minutes to {_RACE_RETURN}, median | By seed | Hardware |", "|---|---|---|---|"]
+    rows = []
     for (_, agent, threads, _), group in _groups([result for result in results if result.run.task == _RACE_TASK]):
         times = [_time_to_finish(result) for result in group]
         by_seed = ", ".join(f"{result.run.seed}: {text}" for result, (_, text) in zip(group, times, strict=True))
         _, median = sorted(times)[len(times) // 2]  # of an even number, the slower
-        lines.append(f"| `{agent}` | **{median}** | {by_seed} | {_hardware(group, threads)} |")
-    return "\n".join(lines) + "\n"
+        rows.append([f"`{agent}`", f"**{median}**", by_seed, _hardware(group, threads)])
+    return markdown(["Agent", f"Minutes to {_RACE_RETURN}, median", "By seed", "Hardware"], rows)
 
 
 def plot(results: list[Result], axis: str, label: str) -> Figure:

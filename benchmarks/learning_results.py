@@ -5,9 +5,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from benchmarks.tables import FOLDER
 from sb3_dreamer.atomic import replacing
+from sb3_dreamer.config.presets import PRESETS
 
-FOLDER = Path(__file__).parent / "results"
+# Each agent of ours, as a preset and its departures from it.
+_AGENTS = {name: (name, {}) for name in PRESETS} | {
+    "dreamer-v3": ("dreamer-v3", {"size": "1m"}),
+    "decoder-free": ("dmc-vision", {"representation": "decoder_free"}),
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -15,9 +21,19 @@ class Run:
     """One agent on one task."""
 
     task: str  # a Gymnasium id, or a task of DeepMind Control with no namespace or version
-    agent: str  # a preset, or one of RL Zoo's algorithms
+    agent: str  # one of ours, or one of RL Zoo's algorithms
     threads: int
     seed: int
+
+    @property
+    def preset(self) -> str | None:
+        """The agent's preset, if it is a Dreamer."""
+        return _AGENTS[self.agent][0] if self.agent in _AGENTS else None
+
+    @property
+    def changes(self) -> dict[str, str]:
+        """A Dreamer's departures from its preset."""
+        return _AGENTS[self.agent][1]
 
     @property
     def is_dm_control(self) -> bool:

@@ -1,9 +1,8 @@
 """Time make_env's frames against dm_control's own, on the same states in the same run.
 
-Exits with an error if a task misses a target.
+Exits with an error if one of the common tasks misses a target.
 """
 
-import argparse
 import statistics
 import sys
 import time
@@ -12,9 +11,11 @@ from functools import partial
 
 import numpy as np
 
+from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import make_env
 
 TASKS = ["walker-walk", "cheetah-run", "cartpole-swingup", "finger-spin", "reacher-easy", "quadruped-walk"]
+HARD_TASKS = ["humanoid_CMU-run", "quadruped-escape"]  # shown, but known to gain less
 MOST_DIFFERENCE, MOST_TIME, LEAST_FAST_GAIN = 0.1, 2 / 3, 4
 
 
@@ -42,19 +43,22 @@ def measure(task: str, frames: int) -> dict[str, tuple[float, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=TASKS)
+    """Run the command."""
+    parser = command_line(__doc__)
+    parser.add_argument("tasks", nargs="*", default=TASKS + HARD_TASKS)
     parser.add_argument("--frames", type=int, default=30)
     arguments = parser.parse_args()
-    print("| Task | dm_control, ms | Default: share of that time | Difference | Fast: speed-up | Difference |")
-    print("|---|---|---|---|---|---|")
-    missed = []
+    rows, missed = [], []
     for task in arguments.tasks:
         (own, _), (default, difference), (fast, fast_difference) = measure(task, arguments.frames).values()
-        figures = f"{own * 1e3:.1f} | {default / own:.2f} | {difference:.3f} | {own / fast:.1f} | {fast_difference:.1f}"
-        print(f"| {task} | {figures} |", flush=True)
-        if difference > MOST_DIFFERENCE or default / own > MOST_TIME or own / fast < LEAST_FAST_GAIN:
+        share, gain = default / own, own / fast
+        rows.append(
+            [task, f"{own * 1e3:.1f}", f"{share:.2f}", f"{difference:.3f}", f"{gain:.1f}", f"{fast_difference:.1f}"]
+        )
+        if task not in HARD_TASKS and (difference > MOST_DIFFERENCE or share > MOST_TIME or gain < LEAST_FAST_GAIN):
             missed.append(task)
+    header = ["Task", "dm_control, ms", "Default: share of that time", "Difference", "Fast: speed-up", "Difference"]
+    publish("rendering", markdown(header, rows), arguments.keep)
     sys.exit(f"A target is missed on {', '.join(missed)}." if missed else 0)
 
 

@@ -3,16 +3,17 @@
 It needs about 26 GB of free disk.
 """
 
-import argparse
 import os
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
 
+from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import SequenceReplayBuffer
 from sb3_dreamer.replay.journal import Journal
 
@@ -48,7 +49,7 @@ def sampling_milliseconds(buffer: SequenceReplayBuffer) -> float:
     return 1e3 * (time.perf_counter() - began)
 
 
-def measure_sampling(rows: int, folder: Path) -> None:
+def measure_sampling(rows: int, folder: Path) -> Iterator[tuple[str, str]]:
     """Fill a small and a large buffer on disk, and sample them in turns."""
     buffers = [make_buffer(size, "disk", folder) for size in (rows // 10, rows)]
     for buffer in buffers:
@@ -56,10 +57,10 @@ def measure_sampling(rows: int, folder: Path) -> None:
     os.sync()
     timings = [[sampling_milliseconds(buffer) for buffer in buffers] for _ in range(200)]
     small, large = (statistics.median(column) for column in zip(*timings, strict=True))
-    print(f"Sampling from disk: {small:.1f} ms at {rows // 10:,} rows, {large:.1f} ms at {rows:,}")
-    print(f"Anonymous memory with both: {anonymous_megabytes():.0f} MB")
+    yield f"A batch of 16 x 64 from disk, at {rows // 10:,} and at {rows:,} rows", f"{small:.1f} ms, {large:.1f} ms"
+    yield "Anonymous memory with both of those buffers", f"{anonymous_megabytes():.0f} MB"
     used = os.fstat(buffers[1].streams._block._file.fileno()).st_blocks * 512
-    print(f"Disk used, over the frames' own bytes: {used / (rows * FRAME_BYTES) - 1:.2%}")
+    yield "Overhead over the frames' own bytes, on disk", f"{used / (rows * FRAME_BYTES) - 1:.2%}"
 
     journal, seconds = Journal(folder / "journal"), []
     for _ in range(2):
@@ -67,10 +68,10 @@ def measure_sampling(rows: int, folder: Path) -> None:
         journal.save(buffers[1])
         seconds.append(time.perf_counter() - began)
         add_rows(buffers[1], rows // 100)
-    print(f"Checkpoint of {rows:,} rows: {seconds[0]:.1f} s; the next, {rows // 100:,} rows later: {seconds[1]:.2f} s")
+    yield f"A checkpoint of {rows:,} rows, and one {rows // 100:,} rows later", "{:.0f} s, {:.1f} s".format(*seconds)
 
 
-def measure_wrapping(rows: int, folder: Path) -> None:
+def measure_wrapping(rows: int, folder: Path) -> Iterator[tuple[str, str]]:
     """Fill a buffer in memory, and then write it over three times while sampling."""
     before, buffer, used = anonymous_megabytes(), make_buffer(rows, "memory", folder), []
     add_rows(buffer, rows)
@@ -80,22 +81,23 @@ def measure_wrapping(rows: int, folder: Path) -> None:
             add_rows(buffer, rows // 20 if wrap else 0)
             buffer.sample(16)
         used.append(anonymous_megabytes() - before)
-    print(f"Memory for {rows:,} rows, when full and after each wrap: {', '.join(f'{mb:.0f}' for mb in used)} MB")
-    print(f"Memory used, over the frames' own bytes: {overhead:.2%}")
+    yield f"Memory for {rows:,} rows, when full and after each wrap", f"{', '.join(f'{mb:.0f}' for mb in used)} MB"
+    yield "Overhead over the frames' own bytes, in memory", f"{overhead:.2%}"
     buffer.save(folder / "replay.pkl")
-    print(f"Replay file, likewise: {(folder / 'replay.pkl').stat().st_size / (rows * FRAME_BYTES) - 1:.2%}")
+    saved = (folder / "replay.pkl").stat().st_size
+    yield "Overhead over the frames' own bytes, in a replay file", f"{saved / (rows * FRAME_BYTES) - 1:.2%}"
     (folder / "replay.pkl").unlink()
 
 
 def main() -> None:
     """Run the command."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--folder", default="/var/tmp", help="on the disk to measure")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        measure_wrapping(options.rows // 10, Path(folder))
-        measure_sampling(options.rows, Path(folder))
+        figures = [*measure_wrapping(options.rows // 10, Path(folder)), *measure_sampling(options.rows, Path(folder))]
+    publish("replay", markdown(["Measure", "Result"], figures), options.keep)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Measure async collection, real-time acting and two ranks, each against its plain counterpart. Run it alone.
 
-python benchmarks/scaling.py [overlap] [real-time] [ranks]
+python -m benchmarks.scaling [overlap] [real-time] [ranks]
 """
 
 import argparse
@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import Dreamer, make_env
 
 ENV = "dm_control/walker-walk-v0"
@@ -59,8 +60,9 @@ def seconds_an_update(model: Dreamer, updates: int = 10) -> float:
     return (time.perf_counter() - started) / updates
 
 
-def overlap() -> None:
+def overlap() -> str:
     """Train with an env that waits as long as the updates take, which are long or short."""
+    rows = []
     for preset, settings, updates in (("dreamer-v3", V3, 16), ("MlpPolicy", {}, 60)):
         env = Slow(make_env(ENV))
         model = Dreamer(preset, env, learning_starts=100, seed=0, **settings).learn(100)
@@ -74,44 +76,44 @@ def overlap() -> None:
                 results.append(steps / (time.perf_counter() - started))
                 assert model._n_updates - before == updates
         plain, overlapped = map(statistics.median, rates.values())
-        print(
-            f"{preset}, waiting {1000 * env.seconds:.0f} ms a step: {plain:.2f} steps/s synchronous and "
-            f"{overlapped:.2f} async, {overlapped / plain:.2f}x"
-        )
+        wait = f"{1000 * env.seconds:.0f} ms"
+        rows.append([f"`{preset}`", wait, f"{plain:.2f}", f"{overlapped:.2f}", f"{overlapped / plain:.2f}x"])
+    return markdown(["Preset", "The env's wait in each step", "Steps/s, synchronous", "Steps/s, async", "Gain"], rows)
 
 
-def real_time() -> None:
+def real_time() -> str:
     """Act at 20 Hz while the learner runs 200 ms updates without a pause."""
     model = Dreamer("MlpPolicy", make_env(ENV), learning_starts=100, seed=0).learn(100)
     while (seconds := seconds_an_update(model, 5)) < UPDATE_SECONDS:
         model.batch_size += 4
     model.train_ratio = model.batch_size * model.batch_length / 2  # twice what can be done
+    rows = []
     for model.async_collection, steps in ((False, 100), ("real_time", 1200)):
         model.set_env(env := Ticking(make_env(ENV)))
         updates = model._n_updates
         model.learn(steps)
         latencies = 1000 * np.array(env.latencies)
-        print(
-            f"async_collection={model.async_collection!r}: {(latencies <= 1000 * PERIOD).mean():.1%} of "
-            f"{len(latencies)} actions on time, median {np.median(latencies):.1f} ms, worst {latencies.max():.1f} ms, "
-            f"with {model._n_updates - updates} updates of {1000 * seconds:.0f} ms"
-        )
+        on_time = f"{(latencies <= 1000 * PERIOD).sum():,} of {len(latencies):,}"
+        delays = (f"{delay:.1f} ms" for delay in (np.median(latencies), latencies.max()))
+        rows.append([f"`{model.async_collection!r}`", on_time, *delays, model._n_updates - updates])
+    header = ["`async_collection`", "Actions on time", "Median delay", "Worst delay"]
+    return markdown([*header, f"Updates, of {1000 * seconds:.0f} ms"], rows)
 
 
-def ranks() -> None:
+def ranks() -> str:
     """Train V3 at size 1M with one thread a process. Two jobs that never talk show what the machine allows."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
     rates: dict[tuple[int, int, int], list[float]] = {(1, 1, 16): [], (2, 1, 16): [], (1, 2, 32): [], (1, 2, 16): []}
     for _ in range(ROUNDS):
         for (jobs, count, batch_size), results in rates.items():
-            command = [*torchrun, f"--nproc-per-node={count}", __file__, "--as-rank-with-batch", str(batch_size)]
+            flags = f"--nproc-per-node={count} -m benchmarks.scaling --as-rank-with-batch {batch_size}"
+            command = [*torchrun, *flags.split()]
             started = [subprocess.Popen(command, env=one_thread, stdout=subprocess.PIPE) for _ in range(jobs)]
             results.append(sum(float(job.communicate()[0]) for job in started))
-    for (jobs, count, batch_size), results in rates.items():
-        rate = statistics.median(results)
-        ratio = rate / statistics.median(rates[1, 1, 16])
-        print(f"{jobs} job(s) of {count} rank(s), batch_size={batch_size}: {rate:.0f} replayed steps/s, {ratio:.2f}x")
+    medians = {setup: statistics.median(results) for setup, results in rates.items()}
+    rows = [[*setup, f"{rate:,.0f}", f"{rate / medians[1, 1, 16]:.2f}x"] for setup, rate in medians.items()]
+    return markdown(["Separate jobs", "Ranks in each", "`batch_size`", "Replayed steps/s, in all", "Gain"], rows)
 
 
 def as_rank(batch_size: int) -> None:
@@ -128,7 +130,7 @@ def as_rank(batch_size: int) -> None:
 def main() -> None:
     """Run the command."""
     parts = {"overlap": overlap, "real-time": real_time, "ranks": ranks}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--as-rank-with-batch", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -139,7 +141,7 @@ def main() -> None:
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"{unknown.pop()!r} is none of {', '.join(parts)}")
     for name in arguments.parts:
-        parts[name]()
+        publish(name, parts[name](), arguments.keep)
 
 
 if __name__ == "__main__":

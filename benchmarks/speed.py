@@ -21,8 +21,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from contenders.workloads import WORKLOADS
 
+from benchmarks.contenders.workloads import WORKLOADS
+from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer.maths.products import linear
 
 HERE = Path(__file__).resolve().parent
@@ -34,6 +35,17 @@ MODES = {
     "torchrl": ["eager", "step", "compiled"],
 }
 WARM_UP_UPDATES = 4
+HEADER = [
+    "Workload",
+    "Library",
+    "Mode",
+    "Parameters",
+    "Update, s (quartiles)",
+    "Acting, ms",
+    "Start, s",
+    "First update, s",
+    "Peak MB",
+]
 
 
 @dataclass
@@ -117,8 +129,8 @@ def contenders(workload: str, options: argparse.Namespace) -> Iterator[tuple[str
         yield from ((library, m) for m in modes if not {f"{library}:{m}", f"{workload}:{library}:{m}"} & skipped)
 
 
-def run_workload(workload: str, options: argparse.Namespace) -> None:
-    """Time every contender on one workload, and print its table."""
+def run_workload(workload: str, options: argparse.Namespace) -> tuple[list[list[str]], list[str]]:
+    """Time every contender on one workload. Give its rows of the table, and notes."""
     workers, notes = [], []
     with ExitStack() as stack:
         # We always compile from nothing. The peers, some of which take very long, keep their cache between runs.
@@ -147,28 +159,26 @@ def run_workload(workload: str, options: argparse.Namespace) -> None:
             rate, seconds = statistics.median(rates), min(statistics.median(worker.updates) for worker in ours)
             share = flops / seconds / rate
             notes.append(f"We do {flops / 1e9:.0f} GFLOP an update, at {share:.0%} of {rate / 1e9:.0f} GFLOP/s.")
-    print_table(workload, workers, notes)
+    return [[workload, *row(worker)] for worker in workers], notes
 
 
-def print_table(workload: str, workers: list[Worker], notes: list[str]) -> None:
-    """Print Markdown."""
-    print(f"\n### {workload}\n")
-    print("| Library | Mode | Parameters | Update, s (quartiles) | Acting, ms | Start, s | First update, s | Peak MB |")
-    print("|---" * 8 + "|")
-    for worker in workers:
-        low, median, high = statistics.quantiles(worker.updates, method="inclusive")
-        figures = worker.figures
-        print(
-            f"| {worker.library} | {worker.mode} | {figures['parameters']:,} | {median:.3f} ({low:.3f} to {high:.3f}) "
-            f"| {statistics.median(worker.actions) * 1e3:.2f} | {figures['start']:.0f} | {figures['first']:.0f} "
-            f"| {figures['memory'] / 1e6:.0f} |"
-        )
-    print("\n" + " ".join(notes), flush=True)
+def row(worker: Worker) -> list[str]:
+    """Give what was measured of a contender."""
+    low, median, high = statistics.quantiles(worker.updates, method="inclusive")
+    figures = worker.figures
+    return [
+        f"**{OURS}**" if worker.library == OURS else worker.library,
+        worker.mode,
+        f"{figures['parameters']:,}",
+        f"{median:.3f} ({low:.3f} to {high:.3f})",
+        f"{statistics.median(worker.actions) * 1e3:.2f}",
+        *(f"{value:.0f}" for value in (figures["start"], figures["first"], figures["memory"] / 1e6)),
+    ]
 
 
 def main() -> None:
     """Run the command."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
@@ -181,8 +191,12 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     install_peers(options.peers)
+    rows, remarks = [], ""
     for workload in options.workloads:
-        run_workload(workload, options)
+        print(f"Timing {workload}", flush=True)
+        its_rows, notes = run_workload(workload, options)
+        rows, remarks = rows + its_rows, remarks + (f"- {workload}: {' '.join(notes)}\n" if notes else "")
+    publish(f"speed-{options.device}", f"{markdown(HEADER, rows)}\n{remarks}", options.keep, options.device)
 
 
 if __name__ == "__main__":

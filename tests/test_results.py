@@ -1,13 +1,13 @@
-"""The learning benchmark, and the figures that the docs take from it."""
+"""The benchmarks' results, and the figures that the docs take from them."""
 
 import dataclasses
+import re
 import sys
 
 import pytest
 
-from benchmarks import learning, learning_report, learning_results
+from benchmarks import learning, learning_report, learning_results, tables
 from benchmarks.learning_results import Result, Run
-from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.config.resolve import resolve
 
 
@@ -21,7 +21,7 @@ def test_a_table_gives_the_last_return_of_every_seed_and_never_the_best():
     other = dataclasses.replace(results[0], run=Run("walker-walk", "sac", 1, 0))
     page = learning_report.with_tables("a\n<!-- results: dmc -->\nstale\n<!-- end -->\nb", [*results, other])
     assert page.splitlines()[4:] == [
-        "| walker-walk | `dmc` | 40 | 600 | 3 | **200** | 0: 100, 1: 400, 2: 100 | 6.0 | a CPU, 1 thread |",
+        "| walker-walk | `dmc` | 40 | 600 | 3 | **200** | 0: 100, 1: 400, 2: 100 | 5.0, 6.0, 10.0 | a CPU, 1 thread |",
         "<!-- end -->",
         "b",
     ]
@@ -38,11 +38,30 @@ def test_the_docs_show_every_result_as_it_is():
     assert [each.run for each in results if f"| {each.run.task} | `{each.run.agent}` |" not in page] == []
 
 
+def test_the_docs_show_every_kept_table_as_it_is():
+    pages = "".join(page.read_text(encoding="utf-8") for page in tables.DOCS.glob("*.md"))
+    assert tables.with_measurements(pages) == pages
+    assert sorted(re.findall(r"<!-- measured: (\S+)", pages)) == sorted(f.stem for f in tables.FOLDER.glob("*.md"))
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_table_reaches_the_docs_with_its_command_only_if_it_is_to_be_kept(keep, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tables, "DOCS", tmp_path)
+    monkeypatch.setattr(tables, "FOLDER", tmp_path / "results")
+    monkeypatch.setattr(sys, "argv", ["benchmarks/kills.py", "--keep", "--kills", "2"])
+    tables.FOLDER.mkdir()
+    (page := tmp_path / "page.md").write_text("a\n<!-- measured: x -->\nstale\n<!-- end -->\nb")
+    tables.publish("x", tables.markdown(["A", "B"], [[1, 2]]), keep)
+    shown = "| A | B |\n|---|---|\n| 1 | 2 |\n\nFrom `python -m benchmarks.kills --kills 2`, on "
+    assert shown in capsys.readouterr().out
+    assert (shown in page.read_text(), "stale" in page.read_text()) == (keep, not keep)
+
+
 def test_every_result_of_a_preset_is_of_that_preset_as_it_is_today():
-    results = [each for each in Result.all() if each.run.agent in PRESETS]
+    results = [each for each in Result.all() if each.run.preset]
     assert results
     for each in results:
-        today = resolve(each.run.agent, {"size": "1m" if "size:1m" in each.command else None})
+        today = resolve(each.run.preset, each.run.changes)
         changed = [
             name for name, value in today.items() if value is not None and each.settings.get(name, value) != value
         ]

@@ -309,7 +309,7 @@ PRESETS = {
     "MultiInputPolicy": GENERAL,
     "dmc": _DMC,
     "dmc-walker": _RECIPE.but(budget=60_000),
-    "dmc-vision": _RECIPE.but(budget=50_000, reconstruction_coef=1.0),
+    "dmc-vision": _DMC.but(budget=50_000, batch_size=16, train_ratio=48.0, reconstruction_coef=1.0),
     "dreamer-v1": _V1,
     "dreamer-v2": _V2,
     "dreamer-v3": _V3,

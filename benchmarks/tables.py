@@ -1,0 +1,60 @@
+"""Tables of measurements, which are kept in benchmarks/results/ and shown in the docs."""
+
+import argparse
+import os
+import platform
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+FOLDER, DOCS = ROOT / "benchmarks" / "results", ROOT / "docs"
+# A page asks for a table by its name: <!-- measured: replay --> ... <!-- end -->
+_PLACE = re.compile(r"(<!-- measured: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    """Begin a benchmark's flags."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--keep", action="store_true", help="replace the kept result, and its copy in the docs")
+    return parser
+
+
+def processor() -> str:
+    """Name the CPU, with the vector instructions that PyTorch uses on it."""
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def markdown(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """Lay out a table."""
+    first, *others = (f"| {' | '.join(map(str, cells))} |\n" for cells in (header, *rows))
+    return "".join([first, "|---" * len(header) + "|\n", *others])
+
+
+def publish(name: str, table: str, keep: bool, device: str = "cpu") -> None:
+    """Print a table with the command and the hardware that gave it. To ``keep`` it is to put it in the docs too."""
+    module = f"benchmarks.{Path(sys.argv[0]).stem}"
+    command = shlex.join(["python", "-m", module, *(word for word in sys.argv[1:] if word != "--keep")])
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{os.cpu_count()} cores of {processor()}"
+    print(text := f"{table}\nFrom `{command}`, on {hardware}, with PyTorch {torch.__version__}.\n", flush=True)
+    if keep:
+        (FOLDER / f"{name}.md").write_text(text, encoding="utf-8")
+        for page in DOCS.glob("*.md"):
+            page.write_text(with_measurements(page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+def with_measurements(page: str) -> str:
+    """Fill in each kept table that a page asks for."""
+
+    def filled(place: re.Match[str]) -> str:
+        file = FOLDER / f"{place[2]}.md"
+        return place[1] + (file.read_text(encoding="utf-8") if file.exists() else "Not measured.\n") + place[3]
+
+    return _PLACE.sub(filled, page)
