@@ -29,6 +29,7 @@ from sb3_dreamer.zoo.run_folder import RunFolder
 
 EPISODES = 10
 EVALUATIONS = 10
+MACHINES = "machines.txt"  # a line for each start of a run, which may be resumed on other hardware
 
 
 def flags(run: Run, frames: int) -> list[str]:
@@ -53,6 +54,8 @@ def train(run: Run, frames: int, log_folder: Path) -> bool:
         shutil.rmtree(folder, ignore_errors=True)  # other algorithms have no checkpoints
         arguments = ["--log-folder", str(folder), *command]
     folder.mkdir(parents=True, exist_ok=True)
+    with (folder / MACHINES).open("a") as machines:
+        print(torch.cuda.get_device_name() if torch.cuda.is_available() else processor(), file=machines)
     with (log := folder / "output.txt").open("a") as output:
         environment = os.environ | {"OMP_NUM_THREADS": str(run.threads)}
         ended = subprocess.run(
@@ -81,7 +84,7 @@ def read_result(run: Run, folder: Path, command: list[str]) -> Result | None:
         minutes=[round(seconds[step] / 60, 2) for step in steps],
         returns=returns.round(1).tolist(),
         command=shlex.join(["python", "train.py", *command]),
-        hardware=torch.cuda.get_device_name() if torch.cuda.is_available() else processor(),
+        hardware=" then ".join(dict.fromkeys((folder / MACHINES).read_text().splitlines())),
         versions={name: version(name) for name in ("torch", "stable_baselines3", "gymnasium", "mujoco")},
         settings=trained.settings(),
     )

@@ -84,6 +84,7 @@ def test_the_command_trains_what_has_no_result_and_reports_a_failure(tmp_path, m
     assert not has_failed("CartPole-v1")
     (written,) = Result.all()
     assert written.frames == list(range(2, 21, 2))
+    assert written.hardware == tables.processor()
     assert f"7: {written.returns[-1]:.0f}" in page.read_text()
     assert has_failed("CartPole-v1", "Nonsense-v1")
     assert "Training 1 of 2 runs\nNonsense-v1 MlpPolicy-threads1-seed7 did not finish" in capsys.readouterr().out

@@ -303,13 +303,24 @@ _DMC = _RECIPE.but(
     saturation_coef=2e-4,
 )
 
+# One action moves a picture by less than a pixel, so speeds and effects show only over longer sequences and rollouts.
+_DMC_VISION = _DMC.but(
+    budget=50_000,
+    batch_size=8,
+    batch_length=16,
+    horizon=15,
+    imagination_fraction=0.75,
+    train_ratio=80.0,
+    reconstruction_coef=1.0,
+)
+
 PRESETS = {
     "MlpPolicy": GENERAL,
     "CnnPolicy": GENERAL,
     "MultiInputPolicy": GENERAL,
     "dmc": _DMC,
     "dmc-walker": _RECIPE.but(budget=60_000),
-    "dmc-vision": _DMC.but(budget=50_000, batch_size=16, train_ratio=48.0, reconstruction_coef=1.0),
+    "dmc-vision": _DMC_VISION,
     "dreamer-v1": _V1,
     "dreamer-v2": _V2,
     "dreamer-v3": _V3,
