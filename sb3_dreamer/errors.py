@@ -3,6 +3,13 @@
 import difflib
 from collections.abc import Iterable
 
+# What SB3's users will try first, and the settings that do that job here.
+_COUNTERPARTS = {
+    "net_arch": ("width", "actor_layers", "critic_layers"),
+    "features_extractor_class": ("encoder_layers", "conv", "conv_depth"),
+    "features_extractor_kwargs": ("encoder_layers", "conv", "conv_depth"),
+}
+
 
 class DreamerError(ValueError):
     """Input that Dreamer cannot work with. The message names the cause and the fix."""
@@ -13,13 +20,15 @@ class UnknownArgumentError(DreamerError, TypeError):
 
 
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> str:
-    """Say that ``name`` is no valid ``kind``, with the nearest choice and, if they are few, all of them."""
+    """Say that ``name`` is no valid ``kind``, with any choice that is near and, if they are few, all of them."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(name).lower()[:200], by_lower_case, n=1, cutoff=0)
+    nearest = difflib.get_close_matches(str(name).lower()[:200], by_lower_case, n=1, cutoff=0.5)
     message = f"Unknown {kind} {name!r}."
+    if counterparts := [ours for ours in _COUNTERPARTS.get(str(name), ()) if ours in by_lower_case]:
+        return f"{message} In its place, Dreamer has: {', '.join(counterparts)}."
     if nearest:
         message += f" Did you mean {by_lower_case[nearest[0]]!r}?"
-    if 1 < len(by_lower_case) <= 30:
+    if len(nearest) < len(by_lower_case) <= (30 if nearest else 80):
         message += f" Choose from: {', '.join(by_lower_case.values())}."
     return message
 

@@ -39,6 +39,7 @@ _ZOO_KEYS = {
 }
 _FLAGS = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
 _PYTHON_TEXT = ("policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "normalize", "monitor_kwargs")
+_IMPORT_PATH = re.compile(r".+\.[^\W\d]\w*")
 _ZOO_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 DREAMER_SCHEDULES = ("learning_rate", "actor_learning_rate", "critic_learning_rate", "exploration_noise")
 
@@ -113,7 +114,7 @@ def _checked_value(key: Any, value: Any, types: Mapping[str, Any], algo: str) ->
     if key not in types:
         raise DreamerError(unknown_name(f"{algo} setting", key, types))
     if isinstance(value, str):
-        if key == "policy" and "." not in value:
+        if key == "policy" and not _IMPORT_PATH.fullmatch(value):
             return _policy_name(value, algo)
         if key in (DREAMER_SCHEDULES if algo == "dreamer" else _ZOO_SCHEDULES) and value.lower().startswith("lin_"):
             return f"lin_{converted(f'What follows lin_ in {key}', value[4:], float)}"

@@ -25,6 +25,8 @@ GREY = spaces.Box(0, 255, (10, 12), np.uint8)
         (dict(size="13m"), "Did you mean '1m'"),
         (dict(learning_rat=1e-3), "Did you mean 'learning_rate'"),
         (dict(policy_kwargs={"activation_fn": torch.nn.ReLU}), "Did you mean 'activation'"),
+        (dict(policy_kwargs={"net_arch": [64, 64]}), "In its place, Dreamer has: width, actor_layers"),
+        (dict(policy_kwargs={"units": 64}), "Unknown policy_kwargs key 'units'. Choose from: latent, "),
         (dict(policy_kwargs={"cell": "blockgru"}), "Did you mean 'block_gru'"),
         (dict(policy_kwargs="dict(width=8)"), "policy_kwargs must be a dict"),
         (dict(replay_buffer_kwargs={"store_latent": True}), "Did you mean 'store_latents'"),

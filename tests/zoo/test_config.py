@@ -120,6 +120,7 @@ def test_text_that_looks_like_a_number_stays_text_when_written():
             "mine.yml:11: Unknown argument for Pendulum-v1 'action_repaet'. Did you mean 'action_repeat'?",
         ),
         ("dmc-walker", "dmc-waker", "mine.yml:2: Unknown preset 'dmc-waker'. Did you mean 'dmc-walker'?"),
+        ("dmc-walker", "dmc-walker.", "mine.yml:2: Unknown preset 'dmc-walker.'. Did you mean 'dmc-walker'?"),
         ("none", "bootstrp", "mine.yml:7: Unknown slow_critic 'bootstrp'. Did you mean 'bootstrap'?"),
         (
             "Pendulum-v1:",
