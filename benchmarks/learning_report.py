@@ -94,7 +94,9 @@ def _time_to_finish(result: Result) -> tuple[float, str]:
 
 
 def _hardware(group: list[Result], threads: int) -> str:
-    return f"{' or '.join(sorted({result.hardware for result in group}))}, {threads} thread{'s' * (threads > 1)}"
+    by_seed = [result.hardware for result in group]
+    names = by_seed if len(set(by_seed)) > 1 else by_seed[:1]
+    return f"{', '.join(names)}; {threads} thread{'s' * (threads > 1)}"
 
 
 def _groups(results: list[Result]) -> list[tuple[tuple[str, str, int, int], list[Result]]]:

@@ -15,6 +15,8 @@ ROOT = Path(__file__).parents[1]
 FOLDER, DOCS = ROOT / "benchmarks" / "results", ROOT / "docs"
 # A page asks for a table by its name: <!-- measured: replay --> ... <!-- end -->
 _PLACE = re.compile(r"(<!-- measured: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# Virtual machines give these one name, though their speeds differ by half.
+_EPYC_GENERATIONS = {(25, "AVX2"): 3, (25, "AVX512"): 4, (26, "AVX512"): 5}
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:
@@ -27,9 +29,13 @@ def command_line(description: str | None) -> argparse.ArgumentParser:
 
 
 def processor() -> str:
-    """Name the CPU, with the vector instructions that PyTorch uses on it."""
+    """Name the CPU, with the vector instructions that PyTorch uses on it, or else with its generation."""
     name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
+    instructions, facts = torch.backends.cpu.get_cpu_capability(), Path("/proc/cpuinfo")
+    family = re.search(r"cpu family\s*: (\d+)", facts.read_text()) if facts.exists() else None
+    if name == "AMD EPYC" and family and (generation := _EPYC_GENERATIONS.get((int(family[1]), instructions))):
+        return f"AMD Zen {generation}"
+    return f"{name} ({instructions})"
 
 
 def markdown(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

@@ -21,10 +21,15 @@ def test_a_table_gives_the_last_return_of_every_seed_and_never_the_best():
     other = dataclasses.replace(results[0], run=Run("walker-walk", "sac", 1, 0))
     page = learning_report.with_tables("a\n<!-- results: dmc -->\nstale\n<!-- end -->\nb", [*results, other])
     assert page.splitlines()[4:] == [
-        "| walker-walk | `dmc` | 40 | 600 | 3 | **200** | 0: 100, 1: 400, 2: 100 | 5.0, 6.0, 10.0 | a CPU, 1 thread |",
+        "| walker-walk | `dmc` | 40 | 600 | 3 | **200** | 0: 100, 1: 400, 2: 100 | 5.0, 6.0, 10.0 | a CPU; 1 thread |",
         "<!-- end -->",
         "b",
     ]
+
+
+def test_seeds_from_several_machines_name_each_in_order():
+    results = [dataclasses.replace(result(seed, [0] * 4, 5), hardware=name) for seed, name in enumerate("BAB")]
+    assert "| B, A, B; 1 thread |" in learning_report.table(results)
 
 
 def test_a_seed_that_never_reaches_the_return_counts_as_the_slowest():
