@@ -55,7 +55,8 @@ class _OneDNNLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _onednn_linear(x, weight, bias)
+        # With over two axes the result is a view, which autograd would not let an activation overwrite.
+        return _onednn_linear(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from sb3_dreamer import Dreamer
 from sb3_dreamer.maths import products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
@@ -38,3 +39,21 @@ def test_block_linear_equals_a_block_diagonal_matrix(rows):
     x = torch.randn(rows, 50)[:, :40]  # as the recurrent share of a feature vector is
     tensors = [tensor.requires_grad_() for tensor in (x, torch.randn(8, 3, 5), torch.randn(8, 3))]
     assert_close(with_gradients(products.block_linear, *tensors), with_gradients(dense, *tensors), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("leading", [(6,), (2, 3), (4, 2, 3)])
+def test_an_activation_may_overwrite_the_result(leading):
+    x, weight = torch.randn(*leading, 5, requires_grad=True), torch.randn(7, 5, requires_grad=True)
+    ours, theirs = (
+        torch.autograd.grad(F.elu(linear(x, weight, None), inplace=True).sum(), [x, weight])
+        for linear in (products.linear, F.linear)
+    )
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("preset", ["MlpPolicy", "dmc", "dreamer-v1", "dreamer-v2", "dreamer-v3"])
+def test_every_kind_of_agent_trains_through_either_library(preset):
+    settings = dict(size="tiny", learning_starts=20, batch_size=4, batch_length=4, train_freq=1, gradient_steps=1)
+    model = Dreamer(preset, "Pendulum-v1", **settings).learn(23)
+    assert model._n_updates >= 3
+    assert model.logger.name_to_value["train/skipped_updates"] == 0

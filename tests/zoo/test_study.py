@@ -69,7 +69,7 @@ def test_a_study_resumes_and_its_trials_can_be_trained():
 
     assert "has 3 trials" in refusal(f"train {CLOCK} --trial-id 3")
     assert "Did you mean 'Clock-v0'" in refusal(
-        f"train {CLOCK} --trial-id 0 --storage {FOLDER}/journal.log --study-name C"
+        f"train {CLOCK} --trial-id 0 --storage {FOLDER}/journal.log --study-name Clok"
     )
     assert "begun with gamma 0.9, not 0.8" in refusal(f"{STUDY} gamma:0.8")
 
