@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from sb3_dreamer import Dreamer
 from sb3_dreamer.maths import products
+from tests.helpers import VERSIONS, tiny
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 
@@ -51,9 +51,8 @@ def test_an_activation_may_overwrite_the_result(leading):
     assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("preset", ["MlpPolicy", "dmc", "dreamer-v1", "dreamer-v2", "dreamer-v3"])
+@pytest.mark.parametrize("preset", ["MlpPolicy", "dmc", *VERSIONS])
 def test_every_kind_of_agent_trains_through_either_library(preset):
-    settings = dict(size="tiny", learning_starts=20, batch_size=4, batch_length=4, train_freq=1, gradient_steps=1)
-    model = Dreamer(preset, "Pendulum-v1", **settings).learn(23)
+    model = tiny(preset, "Pendulum-v1", gradient_steps=1).learn(13)
     assert model._n_updates >= 3
     assert model.logger.name_to_value["train/skipped_updates"] == 0
