@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -49,7 +50,8 @@ class Suite:
         import_triton_before_mesa()  # which importing MuJoCo or pygame may load
         if self.package == "shimmy":
             prepare_mujoco()  # importing it fixes the back end
-        importlib.import_module(self.package)
+        with warnings.catch_warnings():  # dm_control turns on every library's deprecation warnings, for good
+            importlib.import_module(self.package)
         return importlib.import_module(f"sb3_dreamer.envs.{self.adapter}")
 
 

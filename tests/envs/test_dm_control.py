@@ -4,7 +4,13 @@ import pytest
 from gymnasium import spaces
 
 from sb3_dreamer import Dreamer, DreamerError, make_env
-from tests.envs.helpers import WALKER, assert_seed_decides_the_episode, assert_trains_saves_loads_and_predicts, episode
+from tests.envs.helpers import (
+    WALKER,
+    assert_seed_decides_the_episode,
+    assert_trains_saves_loads_and_predicts,
+    episode,
+    run_python,
+)
 from tests.helpers import rows, tiny
 
 
@@ -103,3 +109,16 @@ def test_a_task_that_rebuilds_its_model_for_each_episode_is_drawn_afresh():
 def test_a_missing_camera_is_named():
     with pytest.raises(DreamerError, match="camera_id=9"):
         make_env(WALKER, pixels=True, render_kwargs={"camera_id": 9})
+
+
+def test_making_a_task_leaves_other_libraries_deprecation_warnings_hidden():
+    code = f"""
+import warnings
+from sb3_dreamer import make_env
+make_env({WALKER!r}).reset()
+warnings.warn_explicit("old", DeprecationWarning, "library.py", 1, module="library")
+warnings.warn("shown")
+"""
+    printed = run_python(code).stderr
+    assert "UserWarning: shown" in printed
+    assert "DeprecationWarning" not in printed
