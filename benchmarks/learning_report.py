@@ -4,6 +4,7 @@ import itertools
 import re
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.learning_results import Result
@@ -14,6 +15,14 @@ from benchmarks.tables import DOCS, markdown
 _TABLE = re.compile(r"(<!-- (results|race): ([^\n]*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _RACE_TASK, _RACE_RETURN = "walker-walk", 900
 _PLOTTED = ("dmc", "sac")
+# Frames, mean and standard deviation over five seeds, from the scores in github.com/danijar/dreamer, dreamerv2 and
+# dreamerv3.
+_PUBLISHED_TASK = "cartpole-swingup"
+_PUBLISHED = {
+    "dreamer-v1": ("from pixels", [(105_000, 139, 74), (205_000, 342, 228)]),
+    "dreamer-v2": ("from pixels", [(30_000, 115, 38), (60_000, 243, 64), (90_000, 387, 130)]),
+    "dreamer-v3": ("from state", [(20_000, 189, 27), (50_000, 322, 71), (100_000, 528, 36)]),
+}
 
 
 def write_report() -> None:
@@ -23,6 +32,8 @@ def write_report() -> None:
     if plotted := [result for result in results if result.run.agent in _PLOTTED and result.run.threads == 1]:
         for axis, label in (("frames", "Env frames"), ("minutes", "Minutes on one core")):
             plot(plotted, axis, label).savefig(DOCS / "images" / f"results-by-{axis}.png", dpi=80)
+    if presets := [each for each in results if each.run.agent in _PUBLISHED and each.run.task == _PUBLISHED_TASK]:
+        beside_published(presets).savefig(DOCS / "images" / "results-published.png", dpi=80)
 
 
 def with_tables(page: str, results: list[Result]) -> str:
@@ -70,17 +81,37 @@ def race(results: list[Result]) -> str:
 
 def plot(results: list[Result], axis: str, label: str) -> Figure:
     """Draw a panel for each task, with a thin line for each seed and a thick one for their mean."""
-    tasks = sorted({result.run.task for result in results})
-    figure = Figure(figsize=(4 * len(tasks), 3.2), layout="constrained")
-    panels = dict(zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True))
+    figure, panels = _panels({result.run.task for result in results})
     for (task, agent, _, _), group in _groups(results):
         x, y = (np.array([getattr(result, name) for result in group]) for name in (axis, "returns"))
         axes, colour = panels[task], f"C{_PLOTTED.index(agent)}"
         axes.plot(x.T, y.T, color=colour, linewidth=0.7, alpha=0.5)
         name = f"{agent}, {len(group)} seed{'s' * (len(group) > 1)}"
         axes.plot(x.mean(0), y.mean(0), color=colour, linewidth=2.2, label=name)
-    for task, axes in panels.items():
-        axes.set(title=task, xlabel=label, ylabel="Evaluation return", xlim=(0, None), ylim=(0, 1000))
+    return _labelled(figure, label)
+
+
+def beside_published(results: list[Result]) -> Figure:
+    """Draw a panel for each published preset, with each of our runs and its authors' scores."""
+    figure, panels = _panels({result.run.agent for result in results})
+    for result in results:
+        panels[result.run.agent].plot(result.frames, result.returns, label=f"ours from state, seed {result.run.seed}")
+    for agent, axes in panels.items():
+        observations, scores = _PUBLISHED[agent]
+        frames, means, deviations = zip(*scores, strict=True)
+        axes.errorbar(frames, means, deviations, fmt="ko", capsize=3, label=f"published, {observations}")
+    return _labelled(figure, "Env frames")
+
+
+def _panels(titles: set[str]) -> tuple[Figure, dict[str, Axes]]:
+    figure = Figure(figsize=(4 * len(titles), 3.2), layout="constrained")
+    columns = enumerate(sorted(titles), start=1)
+    return figure, {title: figure.add_subplot(1, len(titles), column, title=title) for column, title in columns}
+
+
+def _labelled(figure: Figure, label: str) -> Figure:
+    for axes in figure.axes:
+        axes.set(xlabel=label, ylabel="Evaluation return", xlim=(0, None), ylim=(0, 1000))
         axes.grid(alpha=0.3)
         axes.legend(loc="best")
     return figure

@@ -37,6 +37,15 @@ def test_a_seed_that_never_reaches_the_return_counts_as_the_slowest():
     assert "| `dmc` | **10.0** | 0: over 5.0, 1: 6.0, 2: 10.0 |" in learning_report.race(results)
 
 
+def test_a_preset_is_drawn_beside_the_scores_of_its_own_version():
+    ours = dataclasses.replace(result(0, [1, 2, 3, 4], 5), run=Run("cartpole-swingup", "dreamer-v3", 1, 0))
+    (panel,) = learning_report.beside_published([ours]).axes
+    curve, published = (line.get_xydata().tolist() for line in panel.lines[:2])
+    assert panel.get_title() == "dreamer-v3"
+    assert curve == [[10, 1], [20, 2], [30, 3], [40, 4]]
+    assert [100_000, 528] in published
+
+
 def test_the_docs_show_every_result_as_it_is():
     page, results = (learning_report.DOCS / "results.md").read_text(), Result.all()
     assert learning_report.with_tables(page, results) == page
