@@ -104,7 +104,9 @@ def register_env(env_id: str) -> str:
             with suppress(DreamerError):
                 suite.load(name)
     if not (versions := _versions(name)):
-        raise DreamerError(unknown_name("env id", name, gym.registry))
+        in_a_suite = [spec.id for spec in gym.registry.values() if spec.namespace and spec.name == name]
+        own = "" if module else f" For an env of your own, name the module that registers it: 'my_module:{name}'."
+        raise DreamerError(unknown_name("env id", name, in_a_suite or gym.registry) + own)
     return max(versions, key=lambda spec: spec.version or 0).id
 
 

@@ -25,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if name in ("-h", "--help"):
         print(_USAGE)
         return
+    if not sys.flags.safe_path and "" not in sys.path:
+        sys.path.append("")  # the user's envs, wrappers and callbacks; last, so that they hide no installed package
     register()
     args = None
     try:

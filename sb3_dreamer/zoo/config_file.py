@@ -73,7 +73,7 @@ def _existing(path: Path) -> Path:
 
 
 def _choose_key(entries: Placed, env_id: str, source: str, is_users: bool) -> Any:
-    keys = {str(key).strip().lower(): key for key in entries}
+    keys = {str(key).rpartition(":")[2].strip().lower(): key for key in entries}  # an id may be `module:id`
     if env_id in entries:
         return env_id
     if env_id.lower() in keys:

@@ -1,5 +1,6 @@
 """``make_env`` at the bottom of the zoo's envs, for training, evaluation and watching alike."""
 
+import argparse
 import importlib
 import multiprocessing
 import re
@@ -16,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.envs.make import make_env
+from sb3_dreamer.envs.make import make_env, register_env
 from sb3_dreamer.envs.wrappers import CopyFinalObservation
 from sb3_dreamer.native_libraries import import_triton_before_mesa
 from sb3_dreamer.zoo.reporting import PlacedError, blaming, one_line
@@ -30,6 +31,15 @@ def import_packages(packages: Sequence[str]) -> None:
     for package in ["rl_zoo3.import_envs", *packages]:
         with blaming(f"--gym-packages {package}"):
             importlib.import_module(package)
+
+
+def register_env_flag(args: argparse.Namespace) -> None:
+    """Make ``args.env`` a registered id. The module of a ``module:id`` joins the packages, for later processes."""
+    module = args.env.rpartition(":")[0]
+    with blaming("--env"):
+        args.env = register_env(args.env)
+    if module and module not in args.gym_packages:
+        args.gym_packages = [*args.gym_packages, module]
 
 
 def vec_env_maker(env_id: str, algo: str, packages: Sequence[str], append: bool = False) -> Callable[..., VecEnv]:

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from sb3_dreamer.archives import opened_archive, read_json
-from sb3_dreamer.envs.make import register_env
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.zoo.config_file import read_entry
 from sb3_dreamer.zoo.entry import algorithm_types, checked, overlay
-from sb3_dreamer.zoo.env_building import blaming_env_kwargs, fit_baseline, import_packages
-from sb3_dreamer.zoo.reporting import blaming
+from sb3_dreamer.zoo.env_building import blaming_env_kwargs, fit_baseline, import_packages, register_env_flag
 from sb3_dreamer.zoo.resolved import entry_text, resolved
 from sb3_dreamer.zoo.run_folder import RunFolder
 from sb3_dreamer.zoo.storage import trial_settings
@@ -61,8 +59,7 @@ def plan(args: argparse.Namespace) -> Experiment:
     for name in ("algo", "env", "gym_packages", "eval_env_kwargs"):
         setattr(args, name, getattr(args, name) or defaults.get(name, getattr(args, name)))
     import_packages(args.gym_packages)
-    with blaming("--env"):
-        args.env = register_env(args.env)
+    register_env_flag(args)
 
     if earlier and not args.conf_file and (args.algo, args.env) == (defaults["algo"], defaults["env"]):
         entry = Placed(earlier.entry(), str(earlier.details / "config.yml"))

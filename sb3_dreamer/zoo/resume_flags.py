@@ -8,7 +8,7 @@ from sb3_dreamer.envs.make import register_env
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.entry import checked
-from sb3_dreamer.zoo.env_building import import_packages
+from sb3_dreamer.zoo.env_building import import_packages, register_env_flag
 from sb3_dreamer.zoo.experiment import Experiment
 from sb3_dreamer.zoo.run_folder import RunFolder
 from sb3_dreamer.zoo.yaml_text import Placed
@@ -37,7 +37,8 @@ def plan_resumed(args: argparse.Namespace) -> Experiment:
     if saved["algo"] != "dreamer":
         raise DreamerError(f"Only Dreamer's runs keep checkpoints, and {run.path} is {saved['algo']}'s. Use -i.")
     import_packages(saved["gym_packages"])
-    args.env = args.env and register_env(args.env)
+    if args.env:
+        register_env_flag(args)
     for name, given in list(vars(args).items()):
         if name in _NOT_RESTORED or name not in saved or (name in _MAY_CHANGE and name in args.typed):
             continue

@@ -165,6 +165,8 @@ def test_a_broken_statistics_file_is_named(text, tmp_path):
     [
         ("dm_control/walker-wlak-v0", {}, "Did you mean 'dm_control/walker-walk-v0'"),
         ("walker-walk-v0", {}, "Did you mean 'dm_control/walker-walk-v0'"),
+        ("walker-walk", {}, "Did you mean 'dm_control/walker-walk-v0'"),
+        ("Mine-v0", {}, "name the module that registers it: 'my_module:Mine-v0'"),
         ("Breakuot-v4", {}, "Did you mean 'Breakout-v4'"),
         ("no_such_module:Task-v0", {}, "needs the module 'no_such_module'"),
         (Echo, {}, "an id or a gymnasium.Env"),

@@ -31,6 +31,14 @@ def test_train_py_trains_dm_control_from_the_shipped_yaml_in_any_folder():
     assert (facts["frames_per_step"], facts["versions"]["numpy"]) == (2, np.__version__)
 
 
+def test_an_env_from_a_module_in_the_current_folder_reaches_workers_and_later_commands():
+    Path("my_env.py").write_text("import gymnasium\ngymnasium.register('Mine-v0', 'tests.zoo.commands:Clock')")
+    Path("mine.yml").write_text("default: {policy: dmc}\nmy_env:Mine-v0: {policy: dmc, env_kwargs: {length: 7}}")
+    flags = f"--env my_env:Mine-v0 -conf mine.yml -n 14 --eval-freq -1 --vec-env subproc {TINY}"
+    finish(start(flags, [ROOT / "train.py"]))
+    assert "Episode Length 7" in finish(start("enjoy logs/dreamer/Mine-v0_1 -n 7 --no-render"))
+
+
 def test_env_kwargs_are_make_envs_and_reach_evaluation_too():
     entry = dict(policy="dreamer-v3", n_timesteps=60, n_envs=2, normalize=True, env_kwargs={"action_repeat": 10})
     Path("mine.yml").write_text(yaml.safe_dump({"Pendulum-v1": entry}))
