@@ -10,6 +10,11 @@ _COUNTERPARTS = {
     "features_extractor_kwargs": ("encoder_layers", "conv", "conv_depth"),
 }
 
+HOW_TO_RENDER = (
+    "Pass that when you make the env. One of your own needs the argument, a render() that returns the picture, "
+    "and 'rgb_array' in metadata['render_modes']."
+)
+
 
 class DreamerError(ValueError):
     """Input that Dreamer cannot work with. The message names the cause and the fix."""

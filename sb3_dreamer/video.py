@@ -18,7 +18,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[attr-de
 from torch.utils.tensorboard import SummaryWriter
 
 from sb3_dreamer.atomic import replacing
-from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.errors import HOW_TO_RENDER, DreamerError
 from sb3_dreamer.training.stopwatch import frames_per_step
 
 # A GIF counts in hundredths of a second, and browsers slow a frame of less than two down to ten.
@@ -37,7 +37,9 @@ def steps_per_second(env: VecEnv) -> float:
 def render_frame(env: VecEnv) -> np.ndarray:
     """Draw the env, or a grid of its envs."""
     if env.render_mode != "rgb_array":
-        raise DreamerError(f"A video needs an env with render_mode='rgb_array', and this one has {env.render_mode!r}.")
+        raise DreamerError(
+            f"A video needs an env with render_mode='rgb_array', and this one has {env.render_mode!r}. {HOW_TO_RENDER}"
+        )
     try:
         return np.ascontiguousarray(env.render(), np.uint8)
     except Exception as error:  # each back end fails with a type of its own

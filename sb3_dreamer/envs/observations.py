@@ -9,7 +9,7 @@ from gymnasium import spaces
 from PIL import Image
 
 from sb3_dreamer.envs.options import Size
-from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.errors import HOW_TO_RENDER, DreamerError
 
 
 def is_picture(space: gym.Space) -> bool:
@@ -69,7 +69,7 @@ class PixelObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         self.renders = not is_picture(state)
         if self.renders and env.render_mode != "rgb_array":
             raise DreamerError(
-                f"pixels=True needs render_mode='rgb_array', and {env.unwrapped} has {env.render_mode!r}."
+                f"pixels=True needs render_mode='rgb_array', and {env.unwrapped} has {env.render_mode!r}. {HOW_TO_RENDER}"
             )
         grayscale = grayscale or (not self.renders and (state.shape or ())[2:] != (3,))
         self._size, self._mode, self._keep_state = size, "L" if grayscale else "RGB", keep_state

@@ -172,7 +172,7 @@ def test_a_broken_statistics_file_is_named(text, tmp_path):
         (Echo, {}, "an id or a gymnasium.Env"),
         ("TestEcho-v0", dict(pixels=True), "needs render_mode='rgb_array'"),
         ("popgym-RepeatFirstEasy-v0", dict(pixels=True), "needs render_mode='rgb_array'"),
-        (Echo(), dict(pixels=True), "needs render_mode='rgb_array'"),
+        (Echo(), dict(pixels=True), "needs render_mode='rgb_array'.* a render.. that returns the picture"),
         ("TestEcho-v0", dict(pixels="no"), "pixels must be True or False"),
         ("TestEcho-v0", dict(action_repeat=0), "action_repeat must be"),
         ("TestEcho-v0", dict(time_limit=0), "time_limit must be"),
