@@ -32,7 +32,7 @@ def write_report() -> None:
     if plotted := [result for result in results if result.run.agent in _PLOTTED and result.run.threads == 1]:
         for axis, label in (("frames", "Env frames"), ("minutes", "Minutes on one core")):
             plot(plotted, axis, label).savefig(DOCS / "images" / f"results-by-{axis}.png", dpi=80)
-    if presets := [each for each in results if each.run.agent in _PUBLISHED and each.run.task == _PUBLISHED_TASK]:
+    if presets := [each for each in results if each.run.preset in _PUBLISHED and each.run.task == _PUBLISHED_TASK]:
         beside_published(presets).savefig(DOCS / "images" / "results-published.png", dpi=80)
 
 
@@ -93,11 +93,12 @@ def plot(results: list[Result], axis: str, label: str) -> Figure:
 
 def beside_published(results: list[Result]) -> Figure:
     """Draw a panel for each published preset, with each of our runs and its authors' scores."""
-    figure, panels = _panels({result.run.agent for result in results})
+    figure, panels = _panels({str(result.run.preset) for result in results})
     for result in results:
-        panels[result.run.agent].plot(result.frames, result.returns, label=f"ours from state, seed {result.run.seed}")
-    for agent, axes in panels.items():
-        observations, scores = _PUBLISHED[agent]
+        name = f"ours, from state: {result.run.agent}, seed {result.run.seed}"
+        panels[str(result.run.preset)].plot(result.frames, result.returns, label=name)
+    for preset, axes in panels.items():
+        observations, scores = _PUBLISHED[preset]
         frames, means, deviations = zip(*scores, strict=True)
         axes.errorbar(frames, means, deviations, fmt="ko", capsize=3, label=f"published, {observations}")
     return _labelled(figure, "Env frames")

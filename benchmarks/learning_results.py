@@ -9,8 +9,11 @@ from benchmarks.tables import FOLDER
 from sb3_dreamer.atomic import replacing
 from sb3_dreamer.config.presets import PRESETS
 
+_NARROW = {"policy_kwargs": dict(width=64, recurrent_size=64, rssm_width=64, latent_size=16, latent_classes=8)}
 # Each agent of ours, as a preset and its departures from it.
-_AGENTS = {name: (name, {}) for name in PRESETS} | {
+_AGENTS: dict[str, tuple[str, dict[str, Any]]] = {name: (name, {}) for name in PRESETS} | {
+    "narrow-v1": ("dreamer-v1", _NARROW),
+    "narrow-v2": ("dreamer-v2", _NARROW),
     "dreamer-v3": ("dreamer-v3", {"size": "1m"}),
     "decoder-free": ("dmc-vision", {"representation": "decoder_free"}),
 }
@@ -31,7 +34,7 @@ class Run:
         return _AGENTS[self.agent][0] if self.agent in _AGENTS else None
 
     @property
-    def changes(self) -> dict[str, str]:
+    def changes(self) -> dict[str, Any]:
         """A Dreamer's departures from its preset."""
         return _AGENTS[self.agent][1]
 

@@ -69,7 +69,8 @@ class PixelObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         self.renders = not is_picture(state)
         if self.renders and env.render_mode != "rgb_array":
             raise DreamerError(
-                f"pixels=True needs render_mode='rgb_array', and {env.unwrapped} has {env.render_mode!r}. {HOW_TO_RENDER}"
+                f"pixels=True needs render_mode='rgb_array', and {env.unwrapped} has {env.render_mode!r}. "
+                + HOW_TO_RENDER
             )
         grayscale = grayscale or (not self.renders and (state.shape or ())[2:] != (3,))
         self._size, self._mode, self._keep_state = size, "L" if grayscale else "RGB", keep_state
