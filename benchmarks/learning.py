@@ -93,9 +93,7 @@ def read_result(run: Run, folder: Path, command: list[str]) -> Result | None:
 def main() -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--agents", nargs="+", default=[], help="presets, narrow-v1, narrow-v2, decoder-free, or RL Zoo's algorithms"
-    )
+    parser.add_argument("--agents", nargs="+", default=[], help="presets, agents of docs/results.md, or RL Zoo's")
     parser.add_argument("--tasks", nargs="+", default=[], help="as in walker-walk or Pendulum-v1")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--frames", type=int, default=100_000)

@@ -13,6 +13,7 @@ _NARROW = {"policy_kwargs": dict(width=64, recurrent_size=64, rssm_width=64, lat
 # Each agent of ours, as a preset and its departures from it.
 _AGENTS: dict[str, tuple[str, dict[str, Any]]] = {name: (name, {}) for name in PRESETS} | {
     "narrow-v1": ("dreamer-v1", _NARROW),
+    "prefilled-v1": ("dreamer-v1", _NARROW | {"learning_starts": 20_000}),
     "narrow-v2": ("dreamer-v2", _NARROW),
     "dreamer-v3": ("dreamer-v3", {"size": "1m"}),
     "decoder-free": ("dmc-vision", {"representation": "decoder_free"}),
