@@ -15,6 +15,7 @@ _AGENTS: dict[str, tuple[str, dict[str, Any]]] = {name: (name, {}) for name in P
     "narrow-v1": ("dreamer-v1", _NARROW),
     "prefilled-v1": ("dreamer-v1", _NARROW | {"learning_starts": 20_000}),
     "narrow-v2": ("dreamer-v2", _NARROW),
+    "prefilled-v2": ("dreamer-v2", _NARROW | {"learning_starts": 20_000}),
     "dreamer-v3": ("dreamer-v3", {"size": "1m"}),
     "decoder-free": ("dmc-vision", {"representation": "decoder_free"}),
 }
