@@ -43,5 +43,5 @@ benchmark: $(INSTALLED)
 
 gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch finds no CUDA device.')"
-	$(BIN)/pytest tests/training/test_cuda.py
+	$(BIN)/pytest tests/runtime/test_cuda.py
 	$(BIN)/python -m benchmarks.speed --device cuda --precision bfloat16 --rounds 50

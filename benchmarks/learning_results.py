@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.tables import FOLDER
-from sb3_dreamer.atomic import replacing
 from sb3_dreamer.config.presets import PRESETS
+from sb3_dreamer.files.atomic import replacing
 
 _NARROW = {"policy_kwargs": dict(width=64, recurrent_size=64, rssm_width=64, latent_size=16, latent_classes=8)}
 # Each agent of ours, as a preset and its departures from it.

@@ -1,8 +1,8 @@
 """Dreamer, the agent that learns in its world model's imagination, as a Stable-Baselines3 algorithm."""
 
 from sb3_dreamer.callbacks import ProfilerCallback, VideoCallback
-from sb3_dreamer.dream_callback import DreamCallback
-from sb3_dreamer.dream_env import DreamEnv, DreamVecEnv
+from sb3_dreamer.dream.callback import DreamCallback
+from sb3_dreamer.dream.env import DreamEnv, DreamVecEnv
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.envs.make import make_brax_vec_env, make_env
 from sb3_dreamer.errors import DreamerError

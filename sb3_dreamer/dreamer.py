@@ -28,31 +28,31 @@ from stable_baselines3.common.type_aliases import (
 from stable_baselines3.common.utils import FloatSchedule, configure_logger, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.agent_file import FORMAT_VERSION, check_agent_file, settings_left_unsaid
-from sb3_dreamer.atomic import File, replacing
+from sb3_dreamer.collection.collector import checked_noise, reset_noise
+from sb3_dreamer.collection.vec_env import as_vec_env
 from sb3_dreamer.config.architecture import Exploration, Representation
 from sb3_dreamer.config.changes import Changes
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.config.resolve import resolve, resolve_replay
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
 from sb3_dreamer.config.validation import Number
+from sb3_dreamer.dream.rollouts import Dream, Imagination
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
-from sb3_dreamer.imagination import Dream, Imagination
+from sb3_dreamer.files.agent import FORMAT_VERSION, check_agent_file, settings_left_unsaid
+from sb3_dreamer.files.atomic import File, replacing
+from sb3_dreamer.learning.learner import Order, Report
+from sb3_dreamer.learning.optimizers import Optimizers
+from sb3_dreamer.learning.schedule import checked_train_freq, fewest_updates
+from sb3_dreamer.learning.trainer import AtRest, Trainer
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.datasets import read_episodes, write_episodes
 from sb3_dreamer.replay.normalization import Normalization
-from sb3_dreamer.training.callback_lists import as_one_callback
-from sb3_dreamer.training.collector import checked_noise, reset_noise
-from sb3_dreamer.training.devices import choose_device, existing_device
-from sb3_dreamer.training.distributed import Ranks
-from sb3_dreamer.training.interruptions import interruptible, uninterruptible
-from sb3_dreamer.training.learner import Order, Report
-from sb3_dreamer.training.optimizers import Optimizers
-from sb3_dreamer.training.randomness import global_generators_kept
-from sb3_dreamer.training.schedule import checked_train_freq, fewest_updates
-from sb3_dreamer.training.trainer import AtRest, Trainer
-from sb3_dreamer.training.vec_env import as_vec_env
+from sb3_dreamer.runtime.callback_lists import as_one_callback
+from sb3_dreamer.runtime.devices import choose_device, existing_device
+from sb3_dreamer.runtime.distributed import Ranks
+from sb3_dreamer.runtime.interruptions import interruptible, uninterruptible
+from sb3_dreamer.runtime.randomness import global_generators_kept
 
 
 class Dreamer(OffPolicyAlgorithm):

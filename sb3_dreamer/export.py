@@ -13,9 +13,9 @@ import torch
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize, unwrap_vec_wrapper
 from torch import Tensor, nn
 
-from sb3_dreamer.atomic import File, replacing
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.atomic import File, replacing
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.policies import DreamerPolicy, Memory
 from sb3_dreamer.replay.normalization import Normalization

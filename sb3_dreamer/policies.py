@@ -9,9 +9,9 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor
 
-from sb3_dreamer.atomic import replacing
 from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.models.actor_critic import ActorCritic
 from sb3_dreamer.models.plan2explore import Plan2Explore

@@ -17,9 +17,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[attr-defined]
 from torch.utils.tensorboard import SummaryWriter
 
-from sb3_dreamer.atomic import replacing
 from sb3_dreamer.errors import HOW_TO_RENDER, DreamerError
-from sb3_dreamer.training.stopwatch import frames_per_step
+from sb3_dreamer.files.atomic import replacing
+from sb3_dreamer.runtime.stopwatch import frames_per_step
 
 # A GIF counts in hundredths of a second, and browsers slow a frame of less than two down to ten.
 _GIF_TICKS_PER_SECOND, _SHORTEST_GIF_FRAME = 100, 2

@@ -14,7 +14,7 @@ from sb3_dreamer.envs.camera import replace_renderer
 from sb3_dreamer.envs.normalization import normalized
 from sb3_dreamer.envs.observations import FlattenToDict, MaxOfTwoFrames, PixelObservation, is_nested, is_picture
 from sb3_dreamer.envs.options import Options, Request, Size, as_path, as_size
-from sb3_dreamer.envs.suites import GYMNASIUM, register_env, suite_of
+from sb3_dreamer.envs.suites.catalog import GYMNASIUM, register_env, suite_of
 from sb3_dreamer.envs.wrappers import RandomNoops, RepeatAction, RescaleAction
 from sb3_dreamer.errors import DreamerError, UnknownArgumentError, unknown_name
 
@@ -146,7 +146,7 @@ def make_brax_vec_env(
     if single_only := sorted({*kwargs} & {*Options.names(), "center_crop", "statistics_file"}):
         raise DreamerError(f"A batch of Brax envs has no {single_only[0]}. Use a VecEnv wrapper, or make_env.")
     env = make_env(id, pixels=pixels, image_size=image_size, fast_render=fast_render, **kwargs)
-    from sb3_dreamer.envs.brax_vec_env import BraxVecEnv
+    from sb3_dreamer.envs.suites.brax_vec_env import BraxVecEnv
 
     task: Any = env.unwrapped
     pixel_space = env.observation_space if pixels else None

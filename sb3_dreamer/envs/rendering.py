@@ -6,8 +6,8 @@ import os
 import subprocess
 import sys
 
+from sb3_dreamer.envs.native_libraries import import_triton_before_mesa
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.native_libraries import import_triton_before_mesa
 
 # A back end can import and still fail to draw, or crash, so the probe draws, and in a process of its own.
 _PROBE = """

@@ -13,9 +13,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.atomic import File
 from sb3_dreamer.config.settings import ReplaySettings
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.atomic import File
 from sb3_dreamer.maths.records import Batch
 from sb3_dreamer.replay.files import Contents, describe_spaces, read_replay, write_replay
 from sb3_dreamer.replay.normalization import Normalization

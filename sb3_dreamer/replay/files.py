@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_dreamer.archives import opened_archive, read_json, refuse_newer
-from sb3_dreamer.atomic import File, replacing
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.archives import opened_archive, read_json, refuse_newer
+from sb3_dreamer.files.atomic import File, replacing
 from sb3_dreamer.replay.placement import NoRoomError
 from sb3_dreamer.replay.storage import LATENT, Streams
 from sb3_dreamer.spaces.discrete import classes_and_starts

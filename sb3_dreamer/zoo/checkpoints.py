@@ -10,13 +10,13 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.archives import NewerFormatError, refuse_newer
-from sb3_dreamer.atomic import rename_durably, replacing
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.archives import NewerFormatError, refuse_newer
+from sb3_dreamer.files.atomic import rename_durably, replacing
 from sb3_dreamer.replay.journal import Index, Journal
 from sb3_dreamer.replay.placement import NoRoomError
-from sb3_dreamer.training.distributed import Ranks
+from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.zoo.reporting import one_line
 
 _FORMAT_VERSION = 1

@@ -18,8 +18,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.envs.make import make_env, register_env
+from sb3_dreamer.envs.native_libraries import import_triton_before_mesa
 from sb3_dreamer.envs.wrappers import CopyFinalObservation
-from sb3_dreamer.native_libraries import import_triton_before_mesa
 from sb3_dreamer.zoo.reporting import PlacedError, blaming, one_line
 
 _SMALLEST_CNN_INPUT = 36

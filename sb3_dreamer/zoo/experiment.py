@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sb3_dreamer.archives import opened_archive, read_json
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.archives import opened_archive, read_json
 from sb3_dreamer.zoo.config_file import read_entry
 from sb3_dreamer.zoo.entry import algorithm_types, checked, overlay
 from sb3_dreamer.zoo.env_building import blaming_env_kwargs, fit_baseline, import_packages, register_env_flag

@@ -20,9 +20,9 @@ from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.callbacks import VideoCallback
-from sb3_dreamer.training.callback_lists import ProgressBar
-from sb3_dreamer.training.distributed import Ranks
-from sb3_dreamer.training.stopwatch import frames_per_step
+from sb3_dreamer.runtime.callback_lists import ProgressBar
+from sb3_dreamer.runtime.distributed import Ranks
+from sb3_dreamer.runtime.stopwatch import frames_per_step
 from sb3_dreamer.zoo.entry import with_schedules
 from sb3_dreamer.zoo.env_building import blaming_env_kwargs, vec_env_maker
 from sb3_dreamer.zoo.experiment import Experiment

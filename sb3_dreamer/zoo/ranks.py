@@ -12,7 +12,7 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.training.distributed import Ranks
+from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.zoo.resumable import ResumableManager
 from sb3_dreamer.zoo.run_folder import RunFolder
 

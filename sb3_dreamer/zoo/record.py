@@ -10,10 +10,10 @@ import numpy as np
 from rl_zoo3 import ALGOS
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.dream_pictures import CONTEXT, Comparison
+from sb3_dreamer.dream.pictures import CONTEXT, Comparison
+from sb3_dreamer.dream.replayed import Episode
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.imagination.replayed import Episode
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.video import play, steps_per_second, write_video
 from sb3_dreamer.zoo.config_file import is_game

@@ -18,12 +18,12 @@ from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
 from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_dreamer.archives import opened_archive, read_json
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.training.distributed import Ranks
-from sb3_dreamer.training.interruptions import Interrupted, deferred_signals
-from sb3_dreamer.training.learner import Learner
+from sb3_dreamer.files.archives import opened_archive, read_json
+from sb3_dreamer.learning.learner import Learner
+from sb3_dreamer.runtime.distributed import Ranks
+from sb3_dreamer.runtime.interruptions import Interrupted, deferred_signals
 from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.manager import DreamerManager
 from sb3_dreamer.zoo.reporting import one_line, shell_command

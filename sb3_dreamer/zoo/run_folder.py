@@ -14,9 +14,9 @@ from typing import Any, Self
 import yaml
 from huggingface_sb3 import EnvironmentName
 
-from sb3_dreamer.archives import refuse_newer
-from sb3_dreamer.atomic import replacing
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.archives import refuse_newer
+from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.yaml_text import read_yaml, to_yaml, unplaced
 

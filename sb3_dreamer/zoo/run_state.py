@@ -13,9 +13,9 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[attr-defined]
 
-from sb3_dreamer.atomic import replacing
 from sb3_dreamer.dreamer import Dreamer
-from sb3_dreamer.training.interruptions import interruptible
+from sb3_dreamer.files.atomic import replacing
+from sb3_dreamer.runtime.interruptions import interruptible
 
 _MONITORS, _TIMES = "*.monitor.csv", "evaluation_times.csv"
 # The arrays of evaluations.npz, and the attributes in which EvalCallback keeps them.

@@ -13,8 +13,8 @@ import torch
 from optuna.trial import TrialState
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
-from sb3_dreamer.atomic import replacing
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.zoo.manager import DreamerManager
 from sb3_dreamer.zoo.reporting import blaming, shell_command
 from sb3_dreamer.zoo.resolved import differing_keys, entry_text, flattened, plain

@@ -12,7 +12,7 @@ from functools import partial
 import rl_zoo3.train
 
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.training.distributed import Ranks
+from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.zoo.experiment import plan
 from sb3_dreamer.zoo.flags import Parser, require_at_least
 from sb3_dreamer.zoo.manager import DreamerManager

@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from sb3_dreamer import DreamerError, make_env
 from sb3_dreamer.envs.make import register_env
 from sb3_dreamer.envs.rendering import working_backend
-from sb3_dreamer.envs.suites import SUITES
+from sb3_dreamer.envs.suites.catalog import SUITES
 from tests.envs.helpers import (
     assert_passes_the_env_checker,
     assert_seed_decides_the_episode,

@@ -7,7 +7,7 @@ import pytest
 
 from sb3_dreamer import Dreamer
 from sb3_dreamer.zoo.cli import main
-from tests.training.ranks import ROOT, TORCHRUN, launched
+from tests.runtime.ranks import ROOT, TORCHRUN, launched
 from tests.zoo.test_resume import ENV, flags, run_in
 
 

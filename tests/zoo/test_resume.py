@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_dreamer import Dreamer
-from sb3_dreamer.training.learner import Learner
+from sb3_dreamer.learning.learner import Learner
 from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.cli import main
 from sb3_dreamer.zoo.run_logs import continued_logger

@@ -1,0 +1,1 @@
+"""From env steps to replay rows."""

@@ -1,0 +1,179 @@
+"""From env steps to replay rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dreamer.collection.env_checks import (
+    checked_batch,
+    refusal,
+    refuse_non_finite,
+    refuse_wrong_shape,
+    shapes_checked,
+)
+from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.policies import DreamerPolicy
+from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.runtime.interruptions import interruptible
+from sb3_dreamer.runtime.randomness import Randomness, as_global_generator
+from sb3_dreamer.runtime.stopwatch import Stopwatch
+from sb3_dreamer.spaces.actions import BoxActions
+
+
+class Departure(NamedTuple):
+    """How a collected action departs from the policy's."""
+
+    random: bool
+    by_explorer: bool
+    noise: float
+    action_noise: ActionNoise | None
+
+
+class Collector:
+    """Acts in the training envs, with a memory and random generators that nothing else touches."""
+
+    def __init__(self, policy: DreamerPolicy, n_envs: int, randomness: Randomness, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+        self.policy = policy
+        self.n_envs = n_envs
+        self._generator, self._rng = randomness.acting, randomness.exploration
+        self.stores_executed_action = False
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the episodes under way."""
+        self._memory = self.policy.empty_memory(self.n_envs)
+        self._is_first = np.ones(self.n_envs, bool)
+
+    def get_state(self) -> tuple[np.ndarray, ...]:
+        """Give all that is needed to go on with the episodes under way."""
+        return *self.policy.memory_to_arrays(self._memory), self._is_first
+
+    def set_state(self, state: tuple[np.ndarray, ...]) -> None:
+        """Undo :meth:`get_state`."""
+        self._memory, self._is_first = self.policy.memory_from_arrays(state[:-1], self.n_envs), state[-1]
+
+    @contextmanager
+    def acting_with(self, policy: DreamerPolicy) -> Iterator[None]:
+        """Go on with a copy of the policy, which may be on another device."""
+        own, generator, state = self.policy, self._generator, self.get_state()
+        if policy.device != own.device:
+            self._generator = torch.Generator(policy.device).manual_seed(int(self._rng.integers(2**63)))
+        self.policy = policy
+        self.set_state(state)
+        try:
+            yield
+        finally:
+            self.policy, self._generator = own, generator
+            self.set_state(self.get_state())
+
+    def reset(self, env: VecEnv, step: int) -> Any:
+        """Reset the envs, and give their observations."""
+        normalization = Normalization(env)
+        with normalization.undone_on_error():
+            with shapes_checked(env, step), interruptible():
+                observation = env.reset()
+            entries = checked_batch(observation, env, step)
+            refuse_non_finite("first observation", normalization.latest_raw(entries), step)
+        return self.policy.observations.join(entries)
+
+    def act(self, observation: Any, departure: Departure) -> tuple[np.ndarray, np.ndarray]:
+        """Observe and choose. Give the actions for the env, and the same in the form that replay stores."""
+        actions = self.policy.actions
+        entries = self.policy.observations.split(observation)
+        # The model observes during the random steps too: their rows need latents.
+        memory = self.policy.step(entries, self._memory, self._is_first, False, self._generator, departure.by_explorer)
+        stored = actions.random(self.n_envs, self._rng) if departure.random else actions.to_stored(memory.action)
+        if departure.noise and not departure.random:
+            stored = actions.explore(stored, departure.noise, self._rng)
+        if departure.action_noise is not None and isinstance(actions, BoxActions):
+            with as_global_generator(self._rng):
+                stored = actions.shift(stored, departure.action_noise())
+        self._memory = memory
+        return actions.to_env(stored), stored
+
+    def step(
+        self,
+        env: VecEnv,
+        store: Callable[..., None],
+        observation: Any,
+        actions: np.ndarray,
+        stored_actions: np.ndarray,
+        step: int,
+    ) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        """Step the envs with what :meth:`act` chose, store the step, and give the result of ``env.step``.
+
+        :param store: Replay's ``add``
+        :param step: The agent's step count after this step, for errors
+        """
+        codec, normalization = self.policy.observations, Normalization(env)
+        before = normalization.latest_raw(codec.split(observation))
+        with normalization.undone_on_error():
+            with normalization.unclipped(), shapes_checked(env, step), self._stopwatch.phase("env"), interruptible():
+                new_observation, rewards, dones, infos = env.step(actions)
+            raw = normalization.latest_raw(checked_batch(new_observation, env, step))
+            raw_rewards = normalization.latest_raw_reward(rewards)
+            refuse_non_finite("observation", raw, step)
+            refuse_non_finite("reward", {None: raw_rewards}, step)
+            after = {key: values.copy() for key, values in raw.items()}
+            for index in np.flatnonzero(dones).tolist():
+                # The env has already reset, so its observation belongs to the next episode.
+                if (final := infos[index].get("terminal_observation")) is not None:
+                    refuse_wrong_shape(final, env.observation_space, index, step)
+                    for key, value in normalization.undo(codec.split(final)).items():
+                        after[key][index] = value if after[key].dtype.kind == "f" else np.rint(value)
+            if dones.any():
+                refuse_non_finite("observation", after, step)
+        if self.stores_executed_action:
+            stored_actions = self._executed_actions(infos, step)
+
+        # The next state must follow the action that was executed, not the one that the policy proposed.
+        self._memory = self._memory._replace(action=self.policy.actions.to_model(stored_actions, self.policy.device))
+        latent = self.policy.world_model.rssm.pack(self._memory.state).cpu().numpy()
+        store(codec.join(before), codec.join(after), stored_actions, raw_rewards, dones, infos, latent)
+        self._is_first = np.array(dones, bool)
+        return codec.join(normalization.apply(raw)), rewards, dones, infos
+
+    def _executed_actions(self, infos: list[dict[str, Any]], step: int) -> np.ndarray:
+        actions = self.policy.actions
+        space, executed = actions.space, []
+        for index, info in enumerate(infos):
+            action = np.asarray(info.get("action"))
+            fits = action.dtype.kind in "biuf" and action.size == np.prod(space.shape) and np.isfinite(action).all()
+            if fits:
+                action = action.reshape(space.shape)
+                fits = isinstance(actions, BoxActions) or space.contains(action.astype(space.dtype))
+            if not fits:
+                fix = f"With store_executed_action=True, each step must report an action from {space} there."
+                raise refusal(index, f"{info.get('action')!r} as info['action']", step, fix)
+            executed.append(action)
+        return actions.from_env(np.stack(executed))
+
+
+def checked_noise(action_noise: ActionNoise | None, action_space: spaces.Space, n_envs: int) -> ActionNoise | None:
+    """Refuse noise that cannot be used, and give each env its own."""
+    if action_noise is not None and not callable(action_noise):
+        raise DreamerError("action_noise must be one of SB3's ActionNoise objects. A number is exploration_noise.")
+    if action_noise is not None and not isinstance(action_space, spaces.Box):
+        raise DreamerError("action_noise needs continuous actions. For discrete ones, set exploration_noise.")
+    if isinstance(action_noise, VectorizedActionNoise) and action_noise.n_envs != n_envs:
+        action_noise = action_noise.base_noise
+    if action_noise is None or n_envs == 1 or isinstance(action_noise, VectorizedActionNoise):
+        return action_noise
+    return VectorizedActionNoise(action_noise, n_envs)
+
+
+def reset_noise(action_noise: ActionNoise | None, dones: np.ndarray) -> None:
+    """Reset the action noise of the envs whose episode ended."""
+    if action_noise is None or not dones.any():
+        return
+    if isinstance(action_noise, VectorizedActionNoise):
+        action_noise.reset(np.flatnonzero(dones).tolist())
+    else:
+        action_noise.reset()

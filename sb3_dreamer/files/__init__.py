@@ -1,0 +1,1 @@
+"""Writing files whole, reading damaged ones, and bringing older formats up to date."""

@@ -1,0 +1,1 @@
+"""The objective, the update, the optimisers, and when updates run."""

@@ -1,0 +1,1 @@
+"""How the algorithm runs, and nothing of what it computes."""

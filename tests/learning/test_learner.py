@@ -1,0 +1,298 @@
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sb3_dreamer import DreamerError
+from sb3_dreamer.config.architecture import Architecture
+from sb3_dreamer.config.settings import RunSettings, Settings
+from sb3_dreamer.learning.learner import Learner, make_optimizers
+from sb3_dreamer.maths.records import State
+from tests.helpers import VERSIONS, perturb, rows, same, tiny, weights, with_batch
+from tests.tasks import AnySpaces, Echo
+
+MIXED = spaces.Dict(
+    image=spaces.Box(0, 255, (3, 8, 8), np.uint8), state=spaces.Box(-1, 1, (2,)), sign=spaces.Discrete(3)
+)
+REPRESENTATION = {"encoder", "cell", "posterior"}
+
+
+def parts_reached(learner, loss):
+    """Name the parts that get a gradient, and insist that a part gets it in every tensor or in none."""
+    model, agent, rssm = learner.world_model, learner.actor_critic, learner.world_model.rssm
+    parts = {
+        "encoder": [model.encoder],
+        "cell": [rssm.cell],
+        "posterior": [rssm.from_recurrent, rssm.from_embedding, rssm.posterior_net],
+        "prior": [rssm.prior_net],
+        "decoder": [model.decoder],
+        "reward": [model.reward_head],
+        "continue": [model.continue_head],
+        "actor": [agent.actor],
+        "critic": [agent.critic],
+        "slow critic": [agent.slow_critic],
+    }
+    model.zero_grad()
+    agent.zero_grad()
+    loss.backward(retain_graph=True)
+    reached = set()
+    for name, modules in parts.items():
+        moved = {p.grad is not None and bool(p.grad.any()) for module in modules for p in module.parameters()}
+        assert len(moved) == 1, name
+        reached |= {name} if moved.pop() else set()
+    return reached
+
+
+@pytest.mark.parametrize("action_space", [spaces.Box(-1, 1, (2,)), spaces.Discrete(3)], ids=["box", "discrete"])
+@pytest.mark.parametrize("preset", [*VERSIONS, "dmc"])
+def test_each_loss_reaches_exactly_the_parameters_it_should(preset, action_space):
+    learner, batch, noise = with_batch(preset, AnySpaces(MIXED, action_space), ent_coef=0, free_nats=0)
+    perturb(learner.world_model)
+    perturb(learner.actor_critic)
+    metrics = learner.loss(batch, noise)[2]
+    expected = {
+        "reconstruction_loss": {*REPRESENTATION, "decoder"},
+        "reward_loss": {*REPRESENTATION, "reward"},
+        "continue_loss": {*REPRESENTATION, "continue"},
+        "kl_prior_loss": {*REPRESENTATION, "prior"},
+        "kl_posterior_loss": REPRESENTATION,
+        "actor_loss": {"actor"},
+        "critic_loss": {"critic"},
+    }
+    if preset == "dreamer-v3":
+        expected["replay_critic_loss"] = {*REPRESENTATION, "critic"}
+    assert {name: parts_reached(learner, metrics[name]) for name in expected} == expected
+
+
+@pytest.mark.parametrize("preset", VERSIONS)
+def test_imagination_starts_from_the_replayed_states_under_the_models_own_reward_and_discount(preset):
+    learner, batch, noise = with_batch(preset, Echo(lengths=[2]))
+    model, agent, settings = learner.world_model, learner.actor_critic, learner.settings.behavior
+    perturb(model)
+    assert 0 < batch.is_terminal.sum() < batch.is_last.sum()
+    total, states, metrics = learner.loss(batch, noise)
+
+    agent.return_range.zero_()
+    rollout = agent.imagine(model.rssm, State(*(part.flatten(0, 1)[noise.starts] for part in states)), noise, settings)
+    reward, discount = model.reward_head.predict(rollout.features), model.continue_head(rollout.features).sigmoid()
+    alive = 1 - batch.is_terminal.flatten()[noise.starts].float()
+    behavior_loss = agent.loss(rollout, reward, discount[..., 0], alive, settings)[0]
+    assert_close(metrics["actor_loss"] + metrics["critic_loss"], behavior_loss)
+    assert_close(total, metrics["world_model_loss"] + behavior_loss + 0.3 * metrics.get("replay_critic_loss", 0))
+
+
+def test_the_actors_input_is_constant_at_every_imagined_step():
+    learner, batch, noise = with_batch("dreamer-v1")
+    attached = {"actor": [], "cell": []}
+    for name, module in [("actor", learner.actor_critic.actor), ("cell", learner.world_model.rssm.cell)]:
+        module.register_forward_pre_hook(lambda _, inputs, name=name: attached[name].append(inputs[0].requires_grad))
+    learner.loss(batch, noise)
+    assert attached["actor"] == [False] * 3
+    assert attached["cell"][-3:] == [False, True, True]
+
+
+def test_a_real_update_gets_queued_normalised_rows_and_writes_its_latents_back(monkeypatch):
+    env = VecNormalize(DummyVecEnv([lambda: Echo(lengths=[1000])]))
+    model = tiny("dreamer-v3", env, learning_starts=40).learn(40)
+    calls, update = [], model._trainer.learner.update
+    monkeypatch.setattr(
+        model._trainer.learner, "_fast_update", lambda *args: calls.append((args[0], update(*args))) or calls[0][1]
+    )
+    before = rows(model)
+    model.train(1)
+    ((batch, (latents, _)),) = calls
+    queued = np.arange(28).reshape(4, 7).T[1:]
+    np.testing.assert_allclose(batch.observation["vector"], env.normalize_obs(before["observation0"][queued]))
+    assert not np.array_equal(before["latent"][queued], latents)
+    before["latent"][queued] = latents
+    np.testing.assert_equal(rows(model), before)
+
+
+def test_a_run_of_skipped_updates_is_an_error():
+    model = tiny().learn(10)
+    model.policy.world_model.reward_head.mlp[-1].bias.data.fill_(float("inf"))
+    model.train(49)
+    with pytest.raises(DreamerError, match="diverged"):
+        model.train(1)
+
+
+CHOICES = {
+    "latent": ["gaussian", "categorical"],
+    "latent_std": ["softplus", "sigmoid"],
+    "cell": ["gru", "normalized_gru", "block_gru"],
+    "norm": ["none", "layer", "rms"],
+    "weight_init": ["glorot", "fan_in"],
+    "conv": ["unpadded", "strided", "pooled"],
+    "symlog_observations": [False, True],
+    "reward_head": ["gaussian", "symlog", "twohot"],
+    "critic_head": ["gaussian", "symlog", "twohot"],
+    "actor_distribution": ["tanh_gaussian", "truncated_gaussian", "gaussian", "discrete"],
+    "actor_gradient": ["dynamics", "reinforce"],
+    "value_convention": ["future", "arrival", "arrival_after_start"],
+    "slow_critic": ["none", "bootstrap", "regularizer"],
+    "replay_critic_coef": [0.0, 0.3],
+    "scale_returns": [False, True],
+    "imagination_fraction": [0.5, 1.0],
+    "kl_posterior_coef": [0.1, 0.5],
+    "free_nats_per_step": [False, True],
+    "discount_in_continue": [False, True],
+    "optimizer": ["adam", "laprop"],
+    "adaptive_clip": [0.0, 0.3],
+    "store_latents": [False, True],
+    "precision": ["float32", "bfloat16"],
+}
+
+
+def pairwise_mixes():
+    """Greedily cover every pair of choices that may go together."""
+
+    def pairs(mix):
+        return set(itertools.combinations(mix.items(), 2))
+
+    def allowed(mix):
+        return not mix.get("replay_critic_coef") or mix.get("value_convention", "future") == "future"
+
+    options = [(name, value) for name, values in CHOICES.items() for value in values]
+    missing = {(a, b) for a, b in itertools.combinations(options, 2) if a[0] != b[0] and allowed(dict([a, b]))}
+    rng = random.Random(0)
+    while missing:
+        candidates = ({name: rng.choice(values) for name, values in CHOICES.items()} for _ in range(60))
+        mix = max(filter(allowed, candidates), key=lambda mix: len(pairs(mix) & missing))
+        if pairs(mix) & missing:
+            missing -= pairs(mix)
+            yield mix
+
+
+def agent_with(mix):
+    settings = dict(mix)
+    architecture = {name: settings.pop(name) for name in Architecture.names() if name in settings}
+    actions = spaces.Box(-1, 1, (2,))
+    if architecture["actor_distribution"] == "discrete":
+        actions, architecture["actor_distribution"] = spaces.MultiDiscrete([2, 3]), "gaussian"
+    replay = {"store_latents": settings.pop("store_latents")}
+    env = AnySpaces(MIXED, actions)
+    return tiny(
+        "dmc", env, policy_kwargs=architecture, replay_buffer_kwargs=replay, free_nats=0, ent_coef=0, **settings
+    )
+
+
+MIXES = list(pairwise_mixes())
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_mechanisms_mix_and_train_every_parameter(mix):
+    model = agent_with(mix)
+    before = weights(model)
+    model.learn(26)
+    logged = model.logger.name_to_value
+    assert all(math.isfinite(value) for value in logged.values())
+    assert (logged["train/n_updates"], logged["train/skipped_updates"]) == (4, 0)
+    assert [
+        name for name, p in model.policy.named_parameters() if p.requires_grad and torch.equal(p, before[name])
+    ] == []
+
+
+class DeviceWatch(TorchDispatchMode):
+    """Records the operations that touch another device. The meta device alone would let 0-d CPU tensors pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.strays, self.count = [], 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        self.count += 1
+        if any(isinstance(leaf, torch.Tensor) and not leaf.is_meta for leaf in tree_leaves((args, kwargs, result))):
+            self.strays.append(operation)
+        return result
+
+
+@pytest.mark.parametrize("mix", [*VERSIONS, "dmc", *MIXES[:6]])
+def test_a_whole_update_runs_on_the_meta_device(mix):
+    """The meta device holds no values, so any host sync or branch on data raises."""
+    env = AnySpaces(MIXED, spaces.Box(-1, 1, (2,)))
+    model = (tiny(mix, env) if isinstance(mix, str) else agent_with({**mix, "precision": "float32"})).learn(10)
+    batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), model.replay_buffer.sample(4))
+    policy = model.policy.to("meta")
+    learner = Learner(
+        policy, make_optimizers(policy), model._trainer.learner.settings, model._trainer.stopwatch, model._ranks
+    )
+    with DeviceWatch() as watch:
+        latents, metrics = learner.update(batch, learner.draw_noise(batch, None))
+        learner.optimizers.minimize(
+            policy.actor_critic.actor[0].bias.sum(), learner.settings.optimizer, scale_loss=True
+        )
+    assert watch.count > 500
+    assert watch.strays == []
+    assert all(tensor.is_meta for tensor in (latents, *metrics.values()))
+
+
+def test_an_update_draws_no_noise_of_its_own():
+    results = []
+    for seed in (1, 2):
+        learner, batch, noise = with_batch("dreamer-v3")
+        torch.manual_seed(seed)
+        results.append(learner.update(batch, noise)[1])
+    assert same(*results)
+
+
+CHANGED = dict(
+    gamma=0.5,
+    discount_in_continue=True,
+    reconstruction_coef=0.1,
+    redundancy_coef=0.001,
+    disagreement_coef=0.1,
+    task_reward_coef=1.0,
+    reward_coef=0.1,
+    continue_coef=0.1,
+    kl_prior_coef=0.1,
+    kl_posterior_coef=1.0,
+    free_nats=50,
+    free_nats_per_step=False,
+    reward_transform="tanh",
+    gae_lambda=0.1,
+    horizon=4,
+    imagination_fraction=0.25,
+    value_convention="arrival",
+    actor_gradient="reinforce",
+    ent_coef=1.0,
+    saturation_coef=1.0,
+    scale_returns=False,
+    slow_critic="regularizer",
+    tau=0.5,
+    target_update_interval=2,
+    replay_critic_coef=0.3,
+    optimizer="laprop",
+    adam_eps=0.1,
+    max_grad_norm=0.01,
+    adaptive_clip=0.01,
+    weight_decay=0.01,
+    warmup_updates=10,
+)
+
+
+NEEDED_PARTS = dict(
+    redundancy_coef=dict(representation="decoder_free"),
+    disagreement_coef=dict(exploration="plan2explore"),
+    task_reward_coef=dict(exploration="plan2explore"),
+)
+
+
+@pytest.mark.parametrize("name", sorted({*Settings.names()} - {*RunSettings.names()}))
+def test_every_setting_changes_the_training(name):
+    def trained(**change):
+        model = tiny("dmc", Echo(), **NEEDED_PARTS.get(name, {}), **change)
+        model.policy.actor_critic.return_range[1] = 5
+        return dict(model.learn(22).policy.named_parameters())
+
+    baseline = trained()
+    assert same(baseline, trained())
+    assert not same(baseline, trained(**{name: CHANGED[name]}))
