@@ -6,7 +6,7 @@ import crafter
 import gymnasium as gym
 import numpy as np
 
-from sb3_dreamer.envs import registered
+from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.envs.options import Request
 
 
