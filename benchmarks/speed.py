@@ -21,10 +21,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.functional import linear
 
 from benchmarks.contenders.workloads import WORKLOADS
 from benchmarks.tables import command_line, markdown, publish
-from sb3_dreamer.maths.products import linear
 
 HERE = Path(__file__).resolve().parent
 OURS = "sb3_dreamer"

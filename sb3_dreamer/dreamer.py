@@ -29,7 +29,7 @@ from stable_baselines3.common.utils import FloatSchedule, configure_logger, shou
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.collection.collector import checked_noise, reset_noise
-from sb3_dreamer.collection.vec_env import as_vec_env
+from sb3_dreamer.collection.vec_env import as_vec_env, describe_task
 from sb3_dreamer.config.architecture import Exploration, Representation
 from sb3_dreamer.config.changes import Changes
 from sb3_dreamer.config.presets import PRESETS
@@ -38,12 +38,13 @@ from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.dream.rollouts import Dream, Imagination
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
-from sb3_dreamer.files.agent import FORMAT_VERSION, check_agent_file, settings_left_unsaid
+from sb3_dreamer.files.agent import checked_agent_file
 from sb3_dreamer.files.atomic import File, replacing
-from sb3_dreamer.learning.learner import Order, Report
+from sb3_dreamer.files.migrations import AGENT_FORMAT
+from sb3_dreamer.learning.learner import UpdateRequest, UpdateResult
 from sb3_dreamer.learning.optimizers import Optimizers
-from sb3_dreamer.learning.schedule import checked_train_freq, fewest_updates
-from sb3_dreamer.learning.trainer import AtRest, Trainer
+from sb3_dreamer.learning.schedule import checked_train_freq
+from sb3_dreamer.learning.trainer import Trainer, WaitsForLearner
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.datasets import read_episodes, write_episodes
@@ -84,6 +85,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param action_noise: SB3 noise added to continuous actions when collecting
     :param exploration_noise: When collecting, the standard deviation of noise on continuous actions, or the
         probability of a random discrete one; a number or a schedule
+    :param noise_span: Steps over which the randomness of continuous actions is correlated when collecting; 1 for none
     :param store_executed_action: Store ``info["action"]``, and feed it to the model, in place of the chosen action
     :param reconstruction_coef: Weight of the summed squared error on observations
     :param redundancy_coef: Weight of the decoder-free loss, which takes that one's place
@@ -103,6 +105,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param actor_gradient: Through the world model, by REINFORCE, or ``"auto"``: REINFORCE for discrete actions only
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
+    :param memoryless_coef: Weight of the loss that has the actor do without its state what it does with it
     :param scale_returns: Divide the actor's objective by the running range of the returns, if above 1
     :param slow_critic: Use a slow copy of the critic to bootstrap from, to regularise towards, or not at all
     :param tau: Share of the way that the slow critic moves
@@ -117,7 +120,7 @@ class Dreamer(OffPolicyAlgorithm):
     :param async_collection: Step the envs while updates run. With ``"real_time"``, acting never waits for them
     :param acting_device: Where that acting runs; by default, on ``device``
     :param acting_update_interval: Updates after which that acting is given new weights
-    :param compile: Compile the step functions, and use CUDA graphs on a GPU; see docs/speed.md for ``"auto"``
+    :param compile: Run updates and acting as compiled C on a CPU, and as CUDA graphs on a GPU; see docs/speed.md
     :param precision: Precision of the layers in an update. Weights, losses and acting stay float32
     :param stats_window_size: Episodes in the logged averages
     :param tensorboard_log: Folder for TensorBoard logs
@@ -127,9 +130,9 @@ class Dreamer(OffPolicyAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict.fromkeys(PRESETS, DreamerPolicy)
-    policy: AtRest[DreamerPolicy] = AtRest()
-    replay_buffer: AtRest[SequenceReplayBuffer] = AtRest()
-    optimizers: AtRest[Optimizers] = AtRest()
+    policy: WaitsForLearner[DreamerPolicy] = WaitsForLearner()
+    replay_buffer: WaitsForLearner[SequenceReplayBuffer] = WaitsForLearner()
+    optimizers: WaitsForLearner[Optimizers] = WaitsForLearner()
     batch_length: int
     train_freq: TrainFreq  # type: ignore[assignment]
     train_ratio: float | None
@@ -165,6 +168,7 @@ class Dreamer(OffPolicyAlgorithm):
         gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         exploration_noise: float | Schedule | None = None,
+        noise_span: int | None = None,
         store_executed_action: bool | None = None,
         reconstruction_coef: float | None = None,
         redundancy_coef: float | None = None,
@@ -184,6 +188,7 @@ class Dreamer(OffPolicyAlgorithm):
         actor_gradient: Literal["auto", "dynamics", "reinforce"] | None = None,
         ent_coef: float | None = None,
         saturation_coef: float | None = None,
+        memoryless_coef: float | None = None,
         scale_returns: bool | None = None,
         slow_critic: Literal["none", "bootstrap", "regularizer"] | None = None,
         tau: float | None = None,
@@ -214,10 +219,12 @@ class Dreamer(OffPolicyAlgorithm):
             raise DreamerError(f"policy must be a preset's name or a DreamerPolicy class, not {policy!r}.")
         if env is None and _init_setup_model:
             raise DreamerError("Dreamer needs an env to take its spaces from. To use a saved agent, call Dreamer.load.")
-        resolved = resolve(policy if isinstance(policy, str) else None, arguments)
+        vec_env = None if env is None else self._wrap_env(env)
+        task = None if vec_env is None else describe_task(vec_env)
+        resolved = resolve(policy if isinstance(policy, str) else None, arguments, task)
         super().__init__(
             DreamerPolicy if isinstance(policy, str) else policy,
-            None if env is None else self._wrap_env(env),  # type: ignore[arg-type]
+            vec_env,  # type: ignore[arg-type]
             resolved["learning_rate"],
             train_freq=1 if train_freq is None else train_freq,
             action_noise=action_noise,
@@ -231,9 +238,8 @@ class Dreamer(OffPolicyAlgorithm):
         )
         # Plain attributes are saved as JSON, so that retuning a preset never changes a saved agent.
         vars(self).update(resolved)
-        self._format_version = FORMAT_VERSION
+        self._format_version = AGENT_FORMAT
         self._ranks = Ranks.current()
-        self._auto_compiles = False
         self._saw_normalized = False  # for when the agent is loaded with no env
         self._progress: dict[str, Any] = {}  # filled in by save(), and emptied after load()
         self._logger = Logger(None, [])  # train() may be called before any learn()
@@ -337,14 +343,13 @@ class Dreamer(OffPolicyAlgorithm):
         :return: The trained agent
         """
         if total_timesteps is None:
-            was_cut_short = self.num_timesteps < self._total_timesteps or self._trainer.ledger.rollout_steps
+            was_cut_short = self.num_timesteps < self._total_timesteps or self._trainer.counters.rollout_steps
             budget = self._total_timesteps if was_cut_short else self._budget
             total_timesteps = self._budget if reset_num_timesteps else max(budget - self.num_timesteps, 0)
         if self.env is None:
             raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
         self._apply_settings()
         run, replay = self._trainer.settings.run, self.replay_buffer
-        self._decide_compilation(fewest_updates(run, self.train_freq, self._all_envs, total_timesteps))
         replay.reserve(total_timesteps // self._ranks.size)
         with self._together(total_timesteps=total_timesteps):
             total_timesteps, callback = self._setup_learn(
@@ -352,7 +357,7 @@ class Dreamer(OffPolicyAlgorithm):
             )
             callback.on_training_start(locals(), globals())
             with self._in_background() if run.async_collection else nullcontext(self.train) as train:
-                while self.num_timesteps < total_timesteps or self._trainer.ledger.rollout_steps:
+                while self.num_timesteps < total_timesteps or self._trainer.counters.rollout_steps:
                     rollout = self.collect_rollouts(
                         self.env,
                         callback,
@@ -391,7 +396,6 @@ class Dreamer(OffPolicyAlgorithm):
         """
         total_updates = Number(0, whole=True).check("total_updates", total_updates)
         self._apply_settings()
-        self._decide_compilation(total_updates)
         Normalization(self.env).warn_if_unfitted()
         with self._together(total_updates=total_updates):
             self.replay_buffer.require_sequence()
@@ -401,7 +405,7 @@ class Dreamer(OffPolicyAlgorithm):
             callback.on_training_start(locals(), globals())
             for update in range(1, total_updates + 1):
                 self.train(1)
-                self._trainer.ledger.offline_rows += self.batch_size * self.batch_length
+                self._trainer.counters.offline_rows += self.batch_size * self.batch_length
                 self.num_timesteps += 1
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
                 callback.update_locals(locals())
@@ -439,7 +443,7 @@ class Dreamer(OffPolicyAlgorithm):
         self.start_time = time.time_ns()
         if reset_counts:
             self.num_timesteps = self._episode_num = 0
-            self._trainer.ledger.forget_rollout()
+            self._trainer.counters.forget_rollout()
         if reset_counts or self.ep_info_buffer is None:
             self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
         self._num_timesteps_at_start, self._total_timesteps = self.num_timesteps, self.num_timesteps + steps
@@ -448,7 +452,7 @@ class Dreamer(OffPolicyAlgorithm):
             self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_counts)
         callback = as_one_callback(callback, progress_bar, self._ranks.leads)
         callback.init_callback(self)
-        self._trainer.stopwatch.restart(self.num_timesteps, self._n_updates, self._trainer.ledger.replayed_rows)
+        self._trainer.stopwatch.restart(self.num_timesteps, self._n_updates, self._trainer.counters.replayed_rows)
         return self._total_timesteps, callback
 
     @property
@@ -468,7 +472,7 @@ class Dreamer(OffPolicyAlgorithm):
     def _in_background(self) -> Iterator[Callable[[int], None]]:
         """Give a stand-in for :meth:`train` that does not wait for its updates."""
         with self._trainer.in_background(self.replay_buffer, self._record, self._n_updates) as background:
-            yield lambda updates: background.order(self._order(updates)) if updates else None
+            yield lambda updates: background.request(self._request(updates)) if updates else None
 
     def _end_episodes(self) -> None:
         self._trainer.collector.restart()
@@ -486,14 +490,14 @@ class Dreamer(OffPolicyAlgorithm):
     ) -> RolloutReturn:
         """Step the envs for one ``train_freq``. Arguments, and the locals that callbacks see, are SB3's."""
         trainer, steps_at_once = self._trainer, env.num_envs * self._ranks.size
-        num_collected_steps, num_collected_episodes = trainer.ledger.rollout_steps, trainer.ledger.rollout_episodes
+        num_collected_steps, num_collected_episodes = trainer.counters.rollout_steps, trainer.counters.rollout_episodes
         callback.on_rollout_start()
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
-            departure = trainer.departure(learning_starts, self._scheduled(self.exploration_noise), action_noise)
+            choice = trainer.choice(learning_starts, self._scheduled(self.exploration_noise), action_noise)
             # If the step raises, the envs are in an unknown state, and the next learn() must reset them.
             obs, self._last_obs = self._last_obs, None
             # Unlike SB3, this stores before the callbacks run: one that stops or saves must not lose the step.
-            step = trainer.step(env, replay_buffer, obs, departure, self.num_timesteps + steps_at_once)
+            step = trainer.step(env, replay_buffer, obs, choice, self.num_timesteps + steps_at_once)
             self._last_obs, self._last_episode_starts, finished = step.new_obs, step.dones, int(step.dones.sum())
             self.num_timesteps += steps_at_once
             num_collected_steps += 1
@@ -524,22 +528,22 @@ class Dreamer(OffPolicyAlgorithm):
         """
         if gradient_steps <= 0:
             return
-        order = self._order(gradient_steps, batch_size)
+        request = self._request(gradient_steps, batch_size)
         with self._together(gradient_steps_asked_for=gradient_steps):
-            self._record(self._trainer.train(self.replay_buffer, order))
+            self._record(self._trainer.train(self.replay_buffer, request))
 
-    def _order(self, updates: int, batch_size: int | None = None) -> Order:
+    def _request(self, updates: int, batch_size: int | None = None) -> UpdateRequest:
         self._apply_changed_settings()
         rates = {"world_model": self._scheduled(self.lr_schedule)}
         for part, given in (("actor", self.actor_learning_rate), ("critic", self.critic_learning_rate)):
             rates[part] = self._rate_ratios[part] * rates["world_model"] if given is None else self._scheduled(given)
-        return self._trainer.order(updates, batch_size or self.batch_size, rates, self.env)
+        return self._trainer.request(updates, batch_size or self.batch_size, rates, self.env)
 
-    def _record(self, report: Report) -> None:
-        self._n_updates += report.updates
-        self._trainer.ledger.record_updates(report.rows, report.postponed)
-        counts = {"train/train_ratio": self._trainer.ledger.train_ratio, "train/n_updates": self._n_updates}
-        for name, value in (report.log | counts).items():
+    def _record(self, outcome: UpdateResult) -> None:
+        self._n_updates += outcome.updates
+        self._trainer.counters.record_updates(outcome.rows, outcome.postponed)
+        counts = {"train/train_ratio": self._trainer.counters.train_ratio, "train/n_updates": self._n_updates}
+        for name, value in (outcome.log | counts).items():
             self.logger.record(name, value)
 
     def predict(
@@ -557,8 +561,10 @@ class Dreamer(OffPolicyAlgorithm):
         :param deterministic: Take the mode of the latent and of the action
         :return: The action, and the next state
         """
-        with self._trainer.learner.fast_path.acting():
-            return self.policy.predict(observation, state, episode_start, deterministic)
+        policy = self.policy
+        if type(policy).predict is not DreamerPolicy.predict:  # the user's own
+            return policy.predict(observation, state, episode_start, deterministic)
+        return policy.predict_with(self._trainer.acting_function, observation, state, episode_start, deterministic)
 
     def encode(
         self, observations: Any, actions: Any, *, deterministic: bool = True, seed: int | None = None
@@ -600,15 +606,9 @@ class Dreamer(OffPolicyAlgorithm):
 
     def dump_logs(self) -> None:
         """Write the log, with the speed since the last time."""
-        counts = self.num_timesteps, self._n_updates, self._trainer.ledger.replayed_rows
+        counts = self.num_timesteps, self._n_updates, self._trainer.counters.replayed_rows
         self._trainer.stopwatch.record(self.logger, self.env, self.device, *counts)
         super().dump_logs()
-
-    def _decide_compilation(self, updates: float) -> None:
-        # The choice is saved, so that a resumed run computes the same way.
-        self._auto_compiles = self._trainer.learner.fast_path.decide(
-            self._trainer.settings, updates, self._auto_compiles
-        )
 
     def _scheduled(self, value: float | Schedule) -> float:
         return FloatSchedule(value)(self._current_progress_remaining)
@@ -679,11 +679,12 @@ class Dreamer(OffPolicyAlgorithm):
         :param exact_match: Refuse parameters that leave something out
         :param device: Where a file is read to
         """
-        if not isinstance(load_path_or_dict, dict):
-            check_agent_file(load_path_or_dict)
+        source: Any = (
+            load_path_or_dict if isinstance(load_path_or_dict, dict) else checked_agent_file(load_path_or_dict)
+        )
         before: dict[str, Any] = copy.deepcopy(self.get_parameters())
         try:
-            super().set_parameters(load_path_or_dict, exact_match, device)
+            super().set_parameters(source, exact_match, device)
         except (RuntimeError, ValueError) as error:
             super().set_parameters(before)
             if isinstance(load_path_or_dict, dict):
@@ -715,9 +716,9 @@ class Dreamer(OffPolicyAlgorithm):
         refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer))
         changes, device = Changes.read(kwargs), choose_device(device)
         vec_env = None if env is None else cls._wrap_env(env)
-        attributes = settings_left_unsaid(check_agent_file(path)) | changes.attributes
+        file, attributes = checked_agent_file(path), changes.attributes
         with nullcontext() if force_reset else global_generators_kept():
-            model = super().load(path, vec_env, device, custom_objects, print_system_info, force_reset, **attributes)
+            model = super().load(file, vec_env, device, custom_objects, print_system_info, force_reset, **attributes)
         model.set_random_seed(attributes.get("seed"))
         changes.check_networks(model.policy.architecture)
         if changes.replay:

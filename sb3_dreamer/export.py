@@ -17,7 +17,7 @@ from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.files.atomic import File, replacing
 from sb3_dreamer.maths.records import State
-from sb3_dreamer.policies import DreamerPolicy, Memory
+from sb3_dreamer.policies import ActingState, DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.observations import (
     channels_come_first,
@@ -87,7 +87,7 @@ class _ActingStep(nn.Module):
         for key, (mean, std, limit) in self.statistics.items():
             entries[key] = ((entries[key].double() - mean) / std).float().clamp(-limit, limit)
         recurrent, stochastic, action = state.split(self.state_sizes, -1)
-        memory = Memory(State(recurrent, stochastic), action)
+        memory = ActingState(State(recurrent, stochastic), action)
         memory = self.policy.act(memory, self.codec.to_tensors_in_graph(entries), episode_start, None, None)
         return self.policy.actions.to_env_tensor(memory.action), torch.cat([*memory.state, memory.action], -1)
 

@@ -1,17 +1,21 @@
 """The policy: it owns the networks and predicts actions."""
 
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.common.utils import get_device
 from torch import Tensor
 
 from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.files.atomic import replacing
+from sb3_dreamer.files.migrations import upgraded_policy
 from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.models.actor_critic import ActorCritic
 from sb3_dreamer.models.plan2explore import Plan2Explore
@@ -21,11 +25,17 @@ from sb3_dreamer.spaces.observations import Entries, ObservationCodec
 from sb3_dreamer.spaces.transfer import to_device
 
 
-class Memory(NamedTuple):
+class ActingState(NamedTuple):
     """What an acting agent carries from one step to the next."""
 
     state: State  # (B, ...)
     action: Tensor  # (B, A), taken in that state
+
+
+ActingFunction = Callable[..., ActingState]
+
+_STATELESS_CALLS_TO_WARN = 10
+_MEMORY_MATTERS = 0.02  # of ``memory_use``
 
 
 class DreamerPolicy(BasePolicy):
@@ -50,6 +60,7 @@ class DreamerPolicy(BasePolicy):
         self.actions = action_codec(action_space)
         self.world_model = WorldModel(self.architecture, self.observations, self.actions.size)
         self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm.feature_size)
+        self._stateless_calls = 0  # in a row; it decides a warning, and never an action
         self.explorer = None
         if self.architecture.exploration == "plan2explore":
             self.explorer = Plan2Explore(self.architecture, self.actions, self.world_model.rssm)
@@ -74,6 +85,12 @@ class DreamerPolicy(BasePolicy):
         :param deterministic: Take the mode of the latent and of the action, so that the result repeats exactly
         :return: The action, and the next state: arrays with one row for each env
         """
+        return self.predict_with(None, observation, state, episode_start, deterministic)
+
+    def predict_with(
+        self, act: ActingFunction | None, observation: Any, state: Any, episode_start: Any, deterministic: bool
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """Do :meth:`predict`, with a faster form of :meth:`act` if one is given."""
         if self.training:
             self.set_training_mode(False)
         entries, is_batch = self.observations.as_batch(observation)
@@ -81,65 +98,85 @@ class DreamerPolicy(BasePolicy):
         is_first = np.array(False if episode_start is None else episode_start, bool).reshape(-1)
         if len(is_first) not in (1, count):
             raise DreamerError(f"episode_start has {len(is_first)} values. Give one for each of {count} observations.")
+        self._warn_of_lost_memory(state is None and not is_first.all())
+        latent_noise, action_noise = (None, None) if deterministic else self.draw_noise(count, None)
+        is_first = is_first.repeat(count // len(is_first))
         memory = self.step(
-            entries, self.memory_from_arrays(state, count), is_first.repeat(count // len(is_first)), deterministic
+            entries, self.memory_from_arrays(state, count), is_first, latent_noise, action_noise, act=act
         )
         action = self.actions.to_env(self.actions.to_stored(memory.action))
         return action if is_batch else action.squeeze(0), self.memory_to_arrays(memory)
 
-    def empty_memory(self, count: int) -> Memory:
+    def _warn_of_lost_memory(self, is_stateless: bool) -> None:
+        if self._stateless_calls < _STATELESS_CALLS_TO_WARN:  # once reached, it stays
+            self._stateless_calls = self._stateless_calls + 1 if is_stateless else 0
+            if self._stateless_calls == _STATELESS_CALLS_TO_WARN and self.actor_critic.memory_use > _MEMORY_MATTERS:
+                warnings.warn(
+                    "This agent acts on what it remembers, but predict() is being called without its state, so every "
+                    "step is its first. Write: action, state = model.predict(observation, state, episode_start).",
+                    stacklevel=4,
+                )
+
+    def draw_noise(self, count: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+        """Draw the noise of the latent and of the action, for one step of ``count`` envs."""
+        latent, distribution, device = self.world_model.rssm.latent, self.actor_critic.distribution, self.device
+        return latent.noise((count,), device, generator), distribution.noise((count,), device, generator)
+
+    def empty_memory(self, count: int) -> ActingState:
         """Make the memory of ``count`` agents that have seen nothing."""
         device = self.device
-        return Memory(
+        return ActingState(
             self.world_model.rssm.initial(count, device), torch.zeros(count, self.actions.size, device=device)
         )
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def step(
         self,
         entries: Entries,
-        memory: Memory,
+        memory: ActingState,
         is_first: np.ndarray,
-        deterministic: bool = False,
-        generator: torch.Generator | None = None,
+        latent_noise: Tensor | None,
+        action_noise: Tensor | None,
         explores: bool = False,
-    ) -> Memory:
-        """Take in one observation for each env, and choose the next action."""
-        shape, device = memory.action.shape[:1], memory.action.device
-        latent_noise = action_noise = None
-        if not deterministic:
-            latent_noise = self.world_model.rssm.latent.noise(shape, device, generator)
-            action_noise = self.actor_critic.distribution.noise(shape, device, generator)
+        act: ActingFunction | None = None,
+    ) -> ActingState:
+        """Take in one observation for each env, and choose the next action. With no noise, take the modes."""
+        device = memory.action.device
         observation = self.observations.to_tensors(entries, device)
-        return self.act(memory, observation, to_device(is_first, device), latent_noise, action_noise, explores)
+        return (act or self.act)(memory, observation, to_device(is_first, device), latent_noise, action_noise, explores)
 
     def act(
         self,
-        memory: Memory,
+        memory: ActingState,
         observation: Observation,
         is_first: Tensor,
         latent_noise: Tensor | None,
         action_noise: Tensor | None,
         explores: bool = False,
-    ) -> Memory:
+    ) -> ActingState:
         """Do the part of :meth:`step` that is a function of tensors."""
         state = self.world_model.observe(*memory, observation, is_first, latent_noise)
         behavior = self.explorer.actor_critic if self.explorer is not None and explores else self.actor_critic
-        return Memory(state, behavior.act(state.features, action_noise)[0])
+        return ActingState(state, behavior.act(state.features, action_noise)[0])
 
     def acting_weights(self) -> list[Tensor]:
-        """List the parameters that :meth:`act` reads."""
-        modules = [self.world_model.encoder, self.world_model.rssm, self.actor_critic.actor]
+        """List the parameters and buffers that :meth:`act` reads."""
+        modules = [
+            self.world_model.preprocessor,
+            self.world_model.encoder,
+            self.world_model.rssm,
+            self.actor_critic.actor,
+        ]
         if self.explorer is not None:
             modules.append(self.explorer.actor_critic.actor)
-        return [weight for module in modules for weight in module.parameters()]
+        return [weight for module in modules for weight in (*module.parameters(), *module.buffers())]
 
     @staticmethod
-    def memory_to_arrays(memory: Memory) -> tuple[np.ndarray, ...]:
+    def memory_to_arrays(memory: ActingState) -> tuple[np.ndarray, ...]:
         """Give a memory the form that SB3 passes around as ``state``."""
         return tuple(part.cpu().numpy() for part in (*memory.state, memory.action))
 
-    def memory_from_arrays(self, state: tuple[np.ndarray, ...] | None, count: int) -> Memory:
+    def memory_from_arrays(self, state: tuple[np.ndarray, ...] | None, count: int) -> ActingState:
         """Undo :meth:`memory_to_arrays` for ``count`` envs."""
         if state is None:
             return self.empty_memory(count)
@@ -151,12 +188,20 @@ class DreamerPolicy(BasePolicy):
                 "Pass what the last predict() returned for the same envs, or None."
             )
         recurrent, stochastic, action = (to_device(np.array(part, np.float32), device) for part in state)
-        return Memory(State(recurrent, stochastic), action)
+        return ActingState(State(recurrent, stochastic), action)
 
     def save(self, path: str) -> None:
         """Save the policy alone, as in SB3. If that fails or is killed, an earlier file at ``path`` stays whole."""
         with replacing(path) as file:
             super().save(file)
+
+    @classmethod
+    def load(cls, path: str, device: torch.device | str = "auto") -> Self:
+        """Load a policy that :meth:`save` wrote, as in SB3."""
+        saved = upgraded_policy(torch.load(path, map_location="cpu", weights_only=False))
+        policy = cls(**saved["data"])
+        policy.load_state_dict(saved["state_dict"])
+        return policy.to(get_device(device))
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         raise DreamerError("Dreamer is recurrent, and this call has no place for its state. Use predict().")

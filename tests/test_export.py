@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 from sb3_dreamer import Dreamer, DreamerError, export_onnx
 from sb3_dreamer.export import _ActingStep
-from sb3_dreamer.maths import products
 from tests.helpers import perturb, same, tiny, weights
 from tests.tasks import AnySpaces, Echo
 
@@ -100,10 +99,7 @@ def test_a_dict_under_vec_normalize_is_taken_as_the_env_gives_it(tmp_path, monke
     env.obs_rms["state"].mean[:], env.obs_rms["state"].var[:] = 1e6 + 0.5, 0.1
     model = agent("dreamer-v3", env)
     before = weights(model), torch.get_rng_state()
-    with monkeypatch.context() as patch:  # as on the processors where large products go through oneDNN
-        patch.setattr(products, "PREFER_ONEDNN", True)
-        patch.setattr(products, "_SMALLEST_PRODUCT", 1)
-        export_onnx(model, tmp_path / "agent.onnx")
+    export_onnx(model, tmp_path / "agent.onnx")
     assert same(weights(model), before[0])
     assert torch.equal(torch.get_rng_state(), before[1])
     assert_matches_predict(tmp_path / "agent.onnx", model, space, env.normalize_obs)

@@ -69,7 +69,7 @@ def test_stopping_at_every_step_gives_the_weights_of_an_unbroken_run(run, tmp_pa
     assert unbroken.optimizers.applied > 0
     assert_close(model.get_parameters(), unbroken.get_parameters(), rtol=0, atol=0)
     np.testing.assert_equal(rows(model), rows(unbroken))
-    assert (model._n_updates, model._trainer.ledger) == (unbroken._n_updates, unbroken._trainer.ledger)
+    assert (model._n_updates, model._trainer.counters) == (unbroken._n_updates, unbroken._trainer.counters)
 
 
 def test_an_unseeded_run_resumes_exactly_too(tmp_path):

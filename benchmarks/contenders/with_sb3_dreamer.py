@@ -1,7 +1,6 @@
 """This package, through its public interface. Unlike the peers', its update includes sampling from replay."""
 
 from typing import Any
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -46,8 +45,7 @@ def build(setup: Setup) -> Contender:
         _, state = model.predict(observation, state)
 
     def count_flops() -> int:
-        # PyTorch's counter knows its own products, not oneDNN's.
-        with mock.patch("sb3_dreamer.maths.products.PREFER_ONEDNN", False), FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter:
             model.train(1)
         return counter.get_total_flops()
 

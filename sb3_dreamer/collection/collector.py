@@ -18,7 +18,7 @@ from sb3_dreamer.collection.env_checks import (
     shapes_checked,
 )
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.policies import DreamerPolicy
+from sb3_dreamer.policies import ActingFunction, DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.interruptions import interruptible
 from sb3_dreamer.runtime.randomness import Randomness, as_global_generator
@@ -26,7 +26,7 @@ from sb3_dreamer.runtime.stopwatch import Stopwatch
 from sb3_dreamer.spaces.actions import BoxActions
 
 
-class Departure(NamedTuple):
+class ActionChoice(NamedTuple):
     """How a collected action departs from the policy's."""
 
     random: bool
@@ -44,6 +44,7 @@ class Collector:
         self.n_envs = n_envs
         self._generator, self._rng = randomness.acting, randomness.exploration
         self.stores_executed_action = False
+        self.noise_span, self.noise = 1, np.zeros(0, np.float32)
         self.restart()
 
     def restart(self) -> None:
@@ -83,20 +84,42 @@ class Collector:
             refuse_non_finite("first observation", normalization.latest_raw(entries), step)
         return self.policy.observations.join(entries)
 
-    def act(self, observation: Any, departure: Departure) -> tuple[np.ndarray, np.ndarray]:
-        """Observe and choose. Give the actions for the env, and the same in the form that replay stores."""
+    def act(self, observation: Any, choice: ActionChoice, act: ActingFunction | None) -> tuple[np.ndarray, np.ndarray]:
+        """Observe and choose. Give the actions for the env, and the same in the form that replay stores.
+
+        :param act: A faster form of the policy's ``act``
+        """
         actions = self.policy.actions
         entries = self.policy.observations.split(observation)
         # The model observes during the random steps too: their rows need latents.
-        memory = self.policy.step(entries, self._memory, self._is_first, False, self._generator, departure.by_explorer)
-        stored = actions.random(self.n_envs, self._rng) if departure.random else actions.to_stored(memory.action)
-        if departure.noise and not departure.random:
-            stored = actions.explore(stored, departure.noise, self._rng)
-        if departure.action_noise is not None and isinstance(actions, BoxActions):
+        latent_noise, action_noise = self.policy.draw_noise(self.n_envs, self._generator)
+        if is_correlated := self.noise_span > 1 and isinstance(actions, BoxActions):
+            normal = self._next_correlated_noise()
+            action_noise = self.policy.actor_critic.distribution.noise_from_normal(normal).to(self.policy.device)
+        memory = self.policy.step(
+            entries, self._memory, self._is_first, latent_noise, action_noise, choice.by_explorer, act
+        )
+        if not choice.random:
+            stored = actions.to_stored(memory.action)
+        elif is_correlated:
+            stored = actions.to_stored(2 * torch.special.ndtr(normal) - 1)
+        else:
+            stored = actions.random(self.n_envs, self._rng)
+        if choice.noise and not choice.random:
+            stored = actions.explore(stored, choice.noise, self._rng)
+        if choice.action_noise is not None and isinstance(actions, BoxActions):
             with as_global_generator(self._rng):
-                stored = actions.shift(stored, departure.action_noise())
+                stored = actions.shift(stored, choice.action_noise())
         self._memory = memory
         return actions.to_env(stored), stored
+
+    def _next_correlated_noise(self) -> torch.Tensor:
+        """Give standard normal noise (n_envs, A) that is pink: a sum of parts that last 1, 2, 4, ... steps."""
+        shape = (self.noise_span.bit_length(), self.n_envs, self.policy.actions.size)
+        fresh = self._rng.standard_normal(shape, np.float32)
+        kept = 1 - np.float32(0.5) ** np.arange(shape[0], dtype=np.float32)[:, None, None]
+        self.noise = kept * self.noise + np.sqrt(1 - kept**2) * fresh if self.noise.shape == shape else fresh
+        return torch.from_numpy(self.noise.sum(0) / np.float32(shape[0] ** 0.5))
 
     def step(
         self,

@@ -1,5 +1,6 @@
 """Turning what the user passes as ``env`` into a VecEnv that Dreamer can train on."""
 
+import math
 import warnings
 from typing import Any
 
@@ -14,6 +15,7 @@ from stable_baselines3.common.vec_env import (
     is_vecenv_wrapped,
 )
 
+from sb3_dreamer.config.presets import Task
 from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.envs.wrappers import CopyFinalObservation
 from sb3_dreamer.errors import DreamerError
@@ -43,6 +45,13 @@ def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
     images = [space.shape for space in subspaces(env.observation_space).values() if is_image_space(space)]
     all_last = all(not channels_come_first(shape) and shape[0] > min(shape) for shape in images)
     return VecTransposeImage(env) if images and all_last and not is_vecenv_wrapped(env, VecTransposeImage) else env
+
+
+def describe_task(env: VecEnv) -> Task:
+    """Gather what a preset may depend on."""
+    entries = subspaces(env.observation_space).values()
+    numbers = sum(math.prod(entry.shape) for entry in entries if not is_image(entry))
+    return Task(numbers, any(map(is_image, entries)), None)
 
 
 def _check_normalization(env: VecEnv) -> None:

@@ -11,14 +11,14 @@ BLOCKS = 8  # independent maps in a block-linear layer
 Activation = Literal["elu", "relu", "silu", "tanh"]
 Exploration = Literal["none", "plan2explore"]
 Representation = Literal["decoder", "decoder_free"]
-ScalarHeadKind = Literal["gaussian", "symlog", "twohot"]
+ScalarHeadKind = Literal["gaussian", "symlog", "symexp", "twohot"]
 
 
 @dataclass(frozen=True)
 class Architecture(Checked):
     """Every choice that shapes the networks. docs/arguments.md describes each."""
 
-    latent: Literal["gaussian", "categorical"]
+    latent: Literal["gaussian", "categorical", "mixture"]
     latent_size: Width
     latent_classes: Width
     latent_std: Literal["softplus", "sigmoid"]
@@ -51,12 +51,15 @@ class Architecture(Checked):
     actor_unimix: Fraction
     actor_output_scale: NonNegative
 
-    # Agents saved before these existed have no explorer and a decoder, so the general recipe must keep those two.
+    # As in settings.py, a default is what an agent that was saved without the key gets, so it never changes.
     representation: Representation = "decoder"
     exploration: Exploration = "none"
     ensemble_size: Annotated[int, Number(2, 1000, whole=True)] = 10
     ensemble_layers: DepthOrZero = 2
     ensemble_target: Literal["stochastic", "recurrent"] = "stochastic"
+    latent_components: Annotated[int, Number(1, 1000, whole=True)] = 4
+    normalize_observations: bool = False
+    normalize_rewards: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,8 +1,18 @@
 """Presets and sizes, as data. The published ones follow Hafner et al. (2019, 2020, 2025)."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from sb3_dreamer.config.settings import Settings
+
+
+class Task(NamedTuple):
+    """All that a preset may know of an env."""
+
+    numbers: int  # in an observation, images aside, counting each discrete variable as one
+    has_images: bool
+    episode_steps: int | None  # the time limit, if the env states one
 
 
 @dataclass(frozen=True)
@@ -13,12 +23,12 @@ class Preset:
     architecture: Mapping[str, Any]
     settings: Mapping[str, Any]
     replay: Mapping[str, Any]
+    adapt: Callable[["Preset", Task], "Preset"] = lambda preset, task: preset
 
     def but(self, *, budget: int | None = None, architecture: Mapping[str, Any] = {}, **settings: Any) -> "Preset":
         """Derive a preset that departs from this one."""
-        return Preset(
-            budget or self.budget, {**self.architecture, **architecture}, {**self.settings, **settings}, self.replay
-        )
+        architecture, settings = {**self.architecture, **architecture}, {**self.settings, **settings}
+        return replace(self, budget=budget or self.budget, architecture=architecture, settings=settings)
 
 
 def _size(recurrent_size: int, width: int, latent_classes: int, conv_depth: int) -> dict[str, int]:
@@ -42,21 +52,6 @@ SIZES = {
     "200m": _size(8192, 1024, 64, 64),
     "400m": _size(12288, 1536, 96, 96),
 }
-
-# What no paper's table sets. The weights are those of R2-Dreamer and of Plan2Explore.
-_EXTENSIONS = dict(
-    redundancy_coef=0.05,
-    saturation_coef=0.0,
-    exploration_steps=None,
-    disagreement_coef=1.0,
-    task_reward_coef=0.0,
-    store_executed_action=False,
-    async_collection=False,
-    acting_device=None,
-    acting_update_interval=1,
-    compile="auto",
-    precision="auto",
-)
 
 _V1 = Preset(
     budget=2_500_000,
@@ -93,6 +88,7 @@ _V1 = Preset(
         ensemble_layers=4,
     ),
     settings=dict(
+        **Settings.defaults(),
         gamma=0.99,
         discount_in_continue=True,
         reconstruction_coef=0.5,
@@ -130,7 +126,6 @@ _V1 = Preset(
         actor_learning_rate=8e-5,
         critic_learning_rate=8e-5,
         exploration_noise=0.3,
-        **_EXTENSIONS,
     ),
     replay=dict(online_queue=False, store_latents=False),
 )
@@ -199,6 +194,7 @@ _V3 = Preset(
         actor_output_scale=0.01,
     ),
     settings=dict(
+        **Settings.defaults(),
         gamma=1 - 1 / 333,
         discount_in_continue=True,
         reconstruction_coef=1.0,
@@ -235,7 +231,6 @@ _V3 = Preset(
         actor_learning_rate=4e-5,
         critic_learning_rate=4e-5,
         exploration_noise=0.0,
-        **_EXTENSIONS,
     ),
     replay=dict(online_queue=True, store_latents=True),
 )

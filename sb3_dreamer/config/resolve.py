@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.config.presets import GENERAL, PRESETS, SIZES, Preset
+from sb3_dreamer.config.presets import GENERAL, PRESETS, SIZES, Preset, Task
 from sb3_dreamer.config.settings import ReplaySettings, Settings
 from sb3_dreamer.config.validation import Checked
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_name
@@ -14,13 +14,16 @@ T = TypeVar("T")
 PARTS = ("representation", "exploration")  # arguments that choose networks, and so are kept in policy_kwargs
 
 
-def resolve(preset_name: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def resolve(preset_name: str | None, arguments: Mapping[str, Any], task: Task | None = None) -> dict[str, Any]:
     """Turn a preset and the constructor's arguments into an agent's plain attributes.
 
     :param preset_name: ``None`` for the general recipe.
     :param arguments: The constructor's arguments, where ``None`` means "from the preset".
+    :param task: The env, if there is one to fit the preset to.
     """
     preset = GENERAL if preset_name is None else _look_up("preset", preset_name, PRESETS)
+    if task is not None:
+        preset = preset.adapt(preset, task)
     given = {name: value for name, value in arguments.items() if value is not None}
     # Unless given, the actor's and critic's rates follow the world model's, which may be a schedule.
     unset = dict(gradient_steps=None, actor_learning_rate=None, critic_learning_rate=None)

@@ -1,4 +1,8 @@
-"""How the networks train: Dreamer's flat arguments, in the slices that their users receive."""
+"""How the networks train: Dreamer's flat arguments, in the slices that their users receive.
+
+A default here turns a mechanism off, or is its authors' value. Presets that do not name the setting get it, and so do
+agents that were saved before the setting existed. So a default never changes: our own values go in presets.py.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,7 +38,6 @@ class WorldModelSettings(Checked):
     gamma: Fraction
     discount_in_continue: bool
     reconstruction_coef: NonNegative
-    redundancy_coef: NonNegative
     reward_coef: NonNegative
     continue_coef: NonNegative
     kl_prior_coef: NonNegative
@@ -42,6 +45,7 @@ class WorldModelSettings(Checked):
     free_nats: NonNegative
     free_nats_per_step: bool
     reward_transform: Literal["none", "tanh"]
+    redundancy_coef: NonNegative = 0.05
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,13 @@ class BehaviorSettings(Checked):
     value_convention: ValueConvention
     actor_gradient: Literal["auto", "dynamics", "reinforce"]
     ent_coef: NonNegative
-    saturation_coef: NonNegative
     scale_returns: bool
     slow_critic: Literal["none", "bootstrap", "regularizer"]
     tau: PositiveFraction
     target_update_interval: Count
     replay_critic_coef: NonNegative
+    saturation_coef: NonNegative = 0.0
+    memoryless_coef: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,8 +87,8 @@ class BehaviorSettings(Checked):
 class ExplorationSettings(Checked):
     """The mix of rewards that Plan2Explore's actor and critic learn from."""
 
-    disagreement_coef: NonNegative
-    task_reward_coef: NonNegative
+    disagreement_coef: NonNegative = 1.0
+    task_reward_coef: NonNegative = 0.0
 
 
 @dataclass(frozen=True)
@@ -112,13 +117,14 @@ class RunSettings(Checked):
     actor_learning_rate: OptionalScheduled
     critic_learning_rate: OptionalScheduled
     exploration_noise: Scheduled
-    exploration_steps: Annotated[int | None, Number(0, whole=True, or_none=True)]
-    store_executed_action: bool
-    async_collection: Literal["real_time", True, False]
-    acting_device: Device
-    acting_update_interval: Count
-    compile: Literal["auto", True, False]
-    precision: Precision
+    exploration_steps: Annotated[int | None, Number(0, whole=True, or_none=True)] = None
+    noise_span: Annotated[int, Number(1, _LONGEST_SEQUENCE, whole=True)] = 1
+    store_executed_action: bool = False
+    async_collection: Literal["real_time", True, False] = False
+    acting_device: Device = None
+    acting_update_interval: Count = 1
+    compile: Literal["auto", True, False] = "auto"
+    precision: Precision = "auto"
 
 
 @dataclass(frozen=True)
@@ -149,6 +155,11 @@ class Settings(NamedTuple):
     def names(cls) -> list[str]:
         """List the flat arguments."""
         return list(dict.fromkeys(name for part in cls.__annotations__.values() for name in part.names()))
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Give the flat arguments that declare a default."""
+        return {name: value for part in cls.__annotations__.values() for name, value in part.defaults().items()}
 
     def flat(self) -> dict[str, Any]:
         """Map each flat argument to its value."""

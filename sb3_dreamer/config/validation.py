@@ -105,6 +105,11 @@ class Checked:
         return [field.name for field in dataclasses.fields(cls)]
 
     @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Give the fields that declare a default."""
+        return {each.name: each.default for each in dataclasses.fields(cls) if each.default is not dataclasses.MISSING}
+
+    @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Build from this class's share of a larger flat mapping."""
         return cls(**{name: values[name] for name in cls.names()})

@@ -124,9 +124,27 @@ class Imagination:
         return self.units.reward_to_env(reward, settings.reward_transform), goes_on.cpu().numpy()
 
     @torch.no_grad()
+    def value(self, state: State) -> Tensor:
+        """Give the critic's value (B,) with the agent's standardisation undone, but not ``VecNormalize``'s."""
+        value, rewards = (
+            self.policy.actor_critic.critic.predict(state.features),
+            self.policy.world_model.preprocessor.rewards,
+        )
+        if rewards is None:
+            return value
+        # The critic sums rewards less their centre, so the centre is owed once for each discounted step to come.
+        gamma, terminal_step = self._settings.behavior.gamma, int(rewards.terminal_step)
+        steps, alive = torch.full_like(value, 0 if terminal_step else 1 / max(1 - gamma, 1e-6)), torch.ones_like(value)
+        for _ in range(min(terminal_step, round(5 / max(1 - gamma, 1e-3)))):
+            steps += alive
+            state = self.step(state, self.act(state))
+            alive *= self.policy.world_model.outcomes(state.features, self._settings.world_model)[1]
+        return (rewards.divisor * value + rewards.center * steps).float()
+
+    @torch.no_grad()
     def decode(self, state: State) -> Entries:
         """Predict the observation (B, ...), or raise if there is no decoder."""
-        return self.units.observation_to_env(self.policy.world_model.decoder(state))
+        return self.units.observation_to_env(self.policy.world_model.decode(state))
 
     def require_decoder(self) -> None:
         """Say now, if it is so, that there are no observations to predict."""

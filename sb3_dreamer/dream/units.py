@@ -11,13 +11,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_v
 from torch import Tensor
 
 from sb3_dreamer.maths.records import Observation
-from sb3_dreamer.maths.transforms import symexp
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import BoxActions
-from sb3_dreamer.spaces.observations import VECTOR, Entries, channels_come_first, subspaces
-
-_LARGEST_TANH = 0.999  # nearer to 1, the inverse would only magnify the reward head's error
+from sb3_dreamer.spaces.observations import Entries, channels_come_first, subspaces
 
 
 class Units:
@@ -36,13 +33,9 @@ class Units:
         return self._policy.observations.to_tensors(self._normalization.apply(entries), self._policy.device)
 
     def observation_to_env(self, prediction: Observation) -> Entries:
-        """Undo that, and the encoder's own scaling, for what the decoder gives."""
-        codec, unscaled = self._policy.observations, dict(prediction)
-        if self._policy.architecture.symlog_observations and VECTOR in unscaled:
-            unscaled[VECTOR] = symexp(unscaled[VECTOR])
-        for name in codec.image_shapes:
-            unscaled[name] = (unscaled[name] + 0.5) * 255
-        entries = self._normalization.undo(codec.from_tensors(unscaled))
+        """Undo that, for what the world model decodes."""
+        codec = self._policy.observations
+        entries = self._normalization.undo(codec.from_tensors(prediction))
         return {key: _as_dtype(entries[key], space) for key, space in codec.entries.items()}
 
     def action_to_model(self, actions: np.ndarray) -> Tensor:
@@ -56,10 +49,8 @@ class Units:
         return self._policy.actions.to_env(self._policy.actions.to_stored(action))
 
     def reward_to_env(self, reward: Tensor, transform: str) -> np.ndarray:
-        """Undo ``reward_transform``, and then ``VecNormalize``."""
-        if transform == "tanh":
-            reward = reward.clamp(-_LARGEST_TANH, _LARGEST_TANH).atanh()
-        array = reward.cpu().numpy()
+        """Undo the agent's own scaling, and then ``VecNormalize``."""
+        array = self._policy.world_model.preprocessor.unscale_reward(reward, transform).cpu().numpy()
         if self._vec_normalize is not None:
             array = self._vec_normalize.unnormalize_reward(array)
         return array.astype(np.float32)

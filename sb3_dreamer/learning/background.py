@@ -1,7 +1,7 @@
 """Running updates on a second thread, while the caller's thread steps the envs.
 
-The learner's thread alone touches the networks and replay. It takes rows and orders for updates from one queue, in the
-order in which a synchronous run would have met them::
+The learner's thread alone touches the networks and replay. It takes rows and requests for updates from one queue, in
+the order in which a synchronous run would have met them::
 
     caller    rollout 1 | rollout 2 | rollout 3 | rollout 4
     learner             | updates 1 | updates 2 | updates 3
@@ -13,7 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sb3_dreamer.learning.learner import Learner, Order, Report
+from sb3_dreamer.learning.learner import Learner, UpdateRequest, UpdateResult
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.runtime.interruptions import interruptible, uninterruptible
 from sb3_dreamer.runtime.stopwatch import Stopwatch
@@ -35,7 +35,7 @@ class _Snapshot(NamedTuple):
 class Background:
     """A learner at work, and the copy of the policy that acts meanwhile. Only the caller's thread calls its methods.
 
-    :param on_report: Called on that thread as each order is seen to have ended
+    :param on_result: Called on that thread as each request is seen to have ended
     :param updates: The agent's count so far
     """
 
@@ -45,17 +45,17 @@ class Background:
         replay: SequenceReplayBuffer,
         acting_device: torch.device,
         stopwatch: Stopwatch,
-        on_report: Callable[[Report], None],
+        on_result: Callable[[UpdateResult], None],
         updates: int,
     ) -> None:
         self.acting_policy = copy.deepcopy(learner.policy).to(acting_device)
-        self._learner, self._replay, self._stopwatch, self._on_report = learner, replay, stopwatch, on_report
+        self._learner, self._replay, self._stopwatch, self._on_result = learner, replay, stopwatch, on_result
         self._real_time = learner.settings.run.async_collection == "real_time"
         self._caller = threading.current_thread()
         self._executor = ThreadPoolExecutor(1, "dreamer-learner")
-        self._pending: deque[Future[tuple[Report, _Snapshot | None] | None]] = deque()
-        self._orders = 0
-        self._first_wanted = 0  # earlier orders end after the update under way
+        self._pending: deque[Future[tuple[UpdateResult, _Snapshot | None] | None]] = deque()
+        self._requests = 0
+        self._first_wanted = 0  # earlier requests end after the update under way
         self._error: BaseException | None = None
         self._fresh: _Snapshot | None = None
         self._acting_version = self._reported = updates
@@ -65,7 +65,7 @@ class Background:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def add(self, *step: Any) -> None:
-        """Store a step, given as to the buffer's ``add``, once the updates that were ordered before it have run."""
+        """Store a step, given as to the buffer's ``add``, once the updates that were requested before it have run."""
         while self._pending and self._pending[0].done():
             self._collect()
         if not self._pending:
@@ -79,29 +79,27 @@ class Background:
         if self._real_time:
             self._refresh()
 
-    def order(self, order: Order) -> None:
-        """Begin updates. Wait for the order before this one or, in real time, let this one take its place."""
+    def request(self, request: UpdateRequest) -> None:
+        """Begin updates. Wait for the request before this one or, in real time, let this one take its place."""
         if self._error is not None:  # also where a callback met it first, and swallowed it
             self.wait()
             raise self._error
-        self._orders += 1
+        self._requests += 1
         if self._real_time:
-            self._first_wanted = self._orders
+            self._first_wanted = self._requests
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        order = order._replace(normalization=order.normalization.snapshot())
-        self._pending.append(self._executor.submit(self._work, order, self._orders))
-        if self._orders == 1 and self._learner.fast_path.compiling:
-            self._wait_for_all_but(0)  # the compiler patches PyTorch for all threads while it traces
-        elif not self._real_time:
+        request = request._replace(normalization=request.normalization.snapshot())
+        self._pending.append(self._executor.submit(self._work, request, self._requests))
+        if not self._real_time:
             self._wait_for_all_but(1)
             self._refresh()
 
     def wait(self) -> None:
-        """Return when the networks and replay are at rest. They stay so until the next order."""
+        """Return when the networks and replay are at rest. They stay so until the next request."""
         if threading.current_thread() is self._caller:
             if self._real_time:
-                self._first_wanted = self._orders + 1
+                self._first_wanted = self._requests + 1
             with self._stopwatch.phase("waiting"), uninterruptible():
                 while self._pending:
                     self._collect()
@@ -110,7 +108,7 @@ class Background:
     def running(self, abandon_on_error: bool) -> Iterator[None]:
         """End the thread after a block, with all rows stored.
 
-        :param abandon_on_error: If the block raises, do not finish the updates that were ordered
+        :param abandon_on_error: If the block raises, do not finish the updates that were requested
         """
         self._learner.stopwatch = self._stopwatch.beside = Stopwatch()
         try:
@@ -119,13 +117,13 @@ class Background:
                 self._wait_for_all_but(0)
         except BaseException:
             if abandon_on_error:
-                self._first_wanted = self._orders + 1
+                self._first_wanted = self._requests + 1
             raise
         finally:
             try:
                 self.wait()
             finally:
-                self._first_wanted = self._orders + 1
+                self._first_wanted = self._requests + 1
                 self._executor.shutdown()
                 self._learner.stopwatch, self._stopwatch.beside = self._stopwatch, None
 
@@ -138,12 +136,12 @@ class Background:
     def _collect(self) -> None:
         self._pending[0].exception()  # Ctrl-C may end this wait, and must not lose the result
         if (result := self._pending.popleft().result()) is not None:
-            report, snapshot = result
+            outcome, snapshot = result
             self._fresh = snapshot or self._fresh
-            self._reported += report.updates
-            report.log["async/policy_version"] = self._acting_version
-            report.log["async/policy_lag"] = self._reported - self._acting_version
-            self._on_report(report)
+            self._reported += outcome.updates
+            outcome.log["async/policy_version"] = self._acting_version
+            outcome.log["async/policy_lag"] = self._reported - self._acting_version
+            self._on_result(outcome)
 
     @torch.no_grad()
     def _refresh(self) -> None:
@@ -153,24 +151,24 @@ class Background:
                 torch.cuda.current_stream(self.acting_policy.device).synchronize()
             self._acting_version, self._fresh = self._fresh.version, None
 
-    def _work(self, order: Order, number: int) -> tuple[Report, _Snapshot | None]:
+    def _work(self, request: UpdateRequest, number: int) -> tuple[UpdateResult, _Snapshot | None]:
         """Run on the learner's thread."""
-        with torch.cuda.stream(self._stream):
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             try:
-                report = self._learner.train(self._replay, order, partial(self._is_unwanted, number))
+                outcome = self._learner.train(self._replay, request, partial(self._is_unwanted, number))
             except BaseException as error:
-                self._error = error  # no later order may train on weights that are half updated
+                self._error = error  # no later request may train on weights that are half updated
                 raise
             if self._real_time:
-                report = report._replace(postponed=0)
-            self._updates += report.updates
+                outcome = outcome._replace(postponed=0)
+            self._updates += outcome.updates
             if self._updates - self._snapshot_version < self._learner.settings.run.acting_update_interval:
-                return report, None
+                return outcome, None
             device, self._snapshot_version = self.acting_policy.device, self._updates
             weights = [weight.detach().to(device, copy=True) for weight in self._learner.policy.acting_weights()]
             if self._stream is not None:
                 self._stream.synchronize()
-            return report, _Snapshot(self._updates, weights)
+            return outcome, _Snapshot(self._updates, weights)
 
     def _is_unwanted(self, number: int) -> bool:
         return self._error is not None or number < self._first_wanted

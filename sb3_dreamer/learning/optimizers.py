@@ -1,10 +1,11 @@
 """Adam and LaProp with their clipping, as a function of tensors.
 
 torch.optim has no LaProp, and its loss scaler waits for the device to learn whether to skip a step. Here the rates,
-the step count and the decision to skip are all tensors, and each part's gradient is one flat vector.
+the step count and the decision to skip are all tensors, and each group's gradient is one flat vector.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,20 +20,23 @@ _FIRST_LOSS_SCALE = 2.0**12
 _LOSS_SCALE_PATIENCE = 1000  # updates between doublings
 
 
-class Part(nn.Module):
-    """The optimiser's state for parameters that share a learning rate and a global norm."""
+class ParameterGroup(nn.Module):
+    """The optimiser's state for parameters that share a learning rate and a global norm.
+
+    The moments are flat vectors in memory. In a state dict they go by the parameters' names, so their order is free.
+    """
 
     momentum: Tensor
     variance: Tensor
     learning_rate: Tensor
 
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.weights: list[Tensor] = list(parameters)
+        self.names = [name for name, _ in module.named_parameters()]
+        self.weights: list[Tensor] = list(module.parameters())
         self.sizes = [weight.numel() for weight in self.weights]
-        self.register_buffer("momentum", self.weights[0].new_zeros(sum(self.sizes)))
-        self.register_buffer("variance", torch.zeros_like(self.momentum))
-        self.register_buffer("learning_rate", self.momentum.new_zeros(()), persistent=False)
+        for name, size in (("momentum", (sum(self.sizes),)), ("variance", (sum(self.sizes),)), ("learning_rate", ())):
+            self.register_buffer(name, self.weights[0].new_zeros(size), persistent=False)
 
     def take_gradient(self) -> Tensor:
         """Move the gradients into one flat vector."""
@@ -46,6 +50,32 @@ class Part(nn.Module):
         """Drop the gradients."""
         for weight in self.weights:
             weight.grad = None
+
+    def by_weight(self, flat: Tensor) -> list[Tensor]:
+        """View a flat vector as one tensor for each parameter."""
+        return [piece.view_as(weight) for piece, weight in zip(flat.split(self.sizes), self.weights, strict=True)]
+
+    def _moments(self, prefix: str) -> dict[str, Tensor]:
+        return {
+            f"{prefix}{moment}.{name}": piece
+            for moment in ("momentum", "variance")
+            for name, piece in zip(self.names, self.by_weight(getattr(self, moment)), strict=True)
+        }
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        destination.update(self._moments(prefix))
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        *_, missing, unexpected, errors = arguments
+        moments = self._moments(prefix)
+        unexpected += [key for key in state if key not in moments]
+        for key, moment in moments.items():
+            if key not in state:
+                missing.append(key)
+            elif state[key].shape != moment.shape:
+                errors.append(f"size mismatch for {key}: {tuple(state[key].shape)} against {tuple(moment.shape)}")
+            else:
+                moment.copy_(state[key])
 
     def clip(self, gradient: Tensor, norm: Tensor, settings: OptimizerSettings) -> None:
         """Limit the global norm, and then each tensor's norm relative to its weights', in place."""
@@ -71,14 +101,16 @@ class Part(nn.Module):
         else:
             self.momentum.lerp_(gradient.div_(spread.add_(_LAPROP_EPS)), apply * (1 - _BETA1))
             change = self.momentum * rate
-        if settings.weight_decay:
-            torch._foreach_mul_(self.weights, 1 - apply * settings.weight_decay)
-        pieces = [piece.view_as(weight) for piece, weight in zip(change.split(self.sizes), self.weights, strict=True)]
-        torch._foreach_sub_(self.weights, pieces)
+        # A frozen weight must not move by its old momentum, or decay.
+        if free := [pair for pair in zip(self.weights, self.by_weight(change), strict=True) if pair[0].requires_grad]:
+            weights, changes = zip(*free, strict=True)
+            if settings.weight_decay:
+                torch._foreach_mul_(weights, 1 - apply * settings.weight_decay)
+            torch._foreach_sub_(weights, changes)
 
 
 class Optimizers(nn.Module):
-    """Steps several parts from one loss. An update with a gradient that is not finite is skipped and counted."""
+    """Steps several groups from one loss. An update with a gradient that is not finite is skipped and counted."""
 
     applied: Tensor
     skipped: Tensor
@@ -88,9 +120,9 @@ class Optimizers(nn.Module):
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self.parts = {name: Part(module.parameters()) for name, module in modules.items()}
-        for name, part in self.parts.items():
-            self.add_module(name, part)
+        self.groups = {name: ParameterGroup(module) for name, module in modules.items()}
+        for name, group in self.groups.items():
+            self.add_module(name, group)
         device = next(self.buffers()).device
         self.register_buffer("applied", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("skipped", torch.zeros_like(self.applied))
@@ -98,10 +130,15 @@ class Optimizers(nn.Module):
         self.register_buffer("was_laprop", torch.zeros((), dtype=torch.bool, device=device))
         self.register_buffer("loss_scale", torch.full((), _FIRST_LOSS_SCALE, device=device))
 
+    @property
+    def updates(self) -> int:
+        """Count the steps so far, skipped ones included."""
+        return int(self.applied + self.skipped)
+
     def set_learning_rates(self, rates: Mapping[str, float]) -> None:
-        """Set each named part's rate."""
+        """Set each named group's rate."""
         for name, rate in rates.items():
-            self.parts[name].learning_rate.fill_(rate)
+            self.groups[name].learning_rate.fill_(rate)
 
     def minimize(
         self,
@@ -115,11 +152,11 @@ class Optimizers(nn.Module):
         :param scale_loss: Keep small float16 gradients from rounding to zero
         :param average: Turns the gradients into those of the whole batch, where ``loss`` is only of a share
         """
-        for part in self.parts.values():
-            part.forget_gradient()  # an update that raised, or a failed capture, may have left one
+        for group in self.groups.values():
+            group.forget_gradient()  # an update that raised, or a failed capture, may have left one
         (loss * self.loss_scale if scale_loss else loss).backward()
         with torch.no_grad():
-            gradients = {name: part.take_gradient() for name, part in self.parts.items()}
+            gradients = {name: group.take_gradient() for name, group in self.groups.items()}
             average(list(gradients.values()))
             if scale_loss:
                 torch._foreach_div_(list(gradients.values()), self.loss_scale)
@@ -129,10 +166,10 @@ class Optimizers(nn.Module):
             # The two keep momentum in different units, so one must not inherit the other's from a saved agent.
             same_optimizer = self.was_laprop == (settings.optimizer == "laprop")
             self.was_laprop.fill_(settings.optimizer == "laprop")
-            for name, part in self.parts.items():
-                part.momentum.mul_(same_optimizer)
-                part.clip(gradients[name], norms[name], settings)
-                part.step(gradients[name].nan_to_num_(0, 0, 0).mul_(apply), count, apply, settings)
+            for name, group in self.groups.items():
+                group.momentum.mul_(same_optimizer)
+                group.clip(gradients[name], norms[name], settings)
+                group.step(gradients[name].nan_to_num_(0, 0, 0).mul_(apply), count, apply, settings)
             self.applied += finite
             self.skipped += ~finite
             self.skipped_in_a_row.add_(1).mul_(~finite)

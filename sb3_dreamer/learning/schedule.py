@@ -24,16 +24,8 @@ def checked_train_freq(train_freq: Any, n_envs: int) -> TrainFreq:
     return TrainFreq(Number(1, whole=True).check("train_freq", frequency), unit)
 
 
-def fewest_updates(settings: RunSettings, train_freq: TrainFreq, n_envs: int, steps: int) -> float:
-    """Estimate the updates in a run of ``steps``. The length of episodes is unknown, so those rollouts count as one."""
-    if settings.gradient_steps is None:
-        return steps * (settings.train_ratio or 0) / (settings.batch_size * settings.batch_length)
-    rollouts = steps / (train_freq.frequency * n_envs) if train_freq.unit == TrainFrequencyUnit.STEP else 1
-    return steps if settings.gradient_steps < 0 else rollouts * settings.gradient_steps
-
-
 @dataclass
-class Ledger:
+class Counters:
     """Counts over an agent's whole life, which a new ``learn()`` does not reset."""
 
     collected_steps: int = 0

@@ -29,6 +29,10 @@ class ActionDistribution(nn.Module, ABC):
         """Draw the noise for ``shape`` samples."""
         return torch.rand(*shape, self.noise_size, device=device, generator=generator)
 
+    def noise_from_normal(self, normal: Tensor) -> Tensor:
+        """Turn standard normal numbers into such noise."""
+        return torch.special.ndtr(normal)
+
     @abstractmethod
     def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
         """Sample (..., A) with a gradient to ``output``, or take the mode if ``noise`` is ``None``."""
@@ -44,6 +48,10 @@ class ActionDistribution(nn.Module, ABC):
     @abstractmethod
     def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
         """Give the entropy (...), estimated from ``draw`` where it has no closed form."""
+
+    def distance(self, output: Tensor, other: Tensor) -> Tensor:
+        """Tell how differently two outputs act (...), from 0 for alike to 1 for opposite."""
+        return (self.action(self.draw(output, None)) - self.action(self.draw(other, None))).abs().mean(-1) / 2
 
     def saturation(self, output: Tensor) -> Tensor:
         """Sum the squares (...) of what enters the tanh or softmax, which passes no gradient once that is large."""
@@ -72,6 +80,9 @@ class Gaussian(ActionDistribution):
 
     def noise(self, shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
         return torch.randn(*shape, self.noise_size, device=device, generator=generator)
+
+    def noise_from_normal(self, normal: Tensor) -> Tensor:
+        return normal
 
     def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
         mean, std = self.mean_and_std(output)
@@ -169,6 +180,9 @@ class Categorical(ActionDistribution):
 
     def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
         return categorical.entropy(self.probs(output))
+
+    def distance(self, output: Tensor, other: Tensor) -> Tensor:
+        return (self.probs(output) - self.probs(other)).abs().sum(-2).mean(-1) / 2
 
     def saturation(self, output: Tensor) -> Tensor:
         return (output * self.possible.flatten()).square().sum(-1)

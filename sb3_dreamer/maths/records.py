@@ -54,10 +54,19 @@ class Batch(NamedTuple):
     context: Tensor | None  # (B, ...), the stored latent of the row before row 0
 
 
-class Noise(NamedTuple):
-    """All the randomness of one update."""
+class ImaginationNoise(NamedTuple):
+    """All the randomness of an imagined rollout."""
 
-    posterior: Tensor  # (T, B, ...)
     starts: Tensor  # (N,), indices into the T * B replayed states
     action: Tensor  # (H, N, ...)
     prior: Tensor  # (H, N, ...)
+
+
+class Loss(NamedTuple):
+    """One term of the objective, which adds ``weight * values.mean()``."""
+
+    values: Tensor  # one for each step, unless the loss is defined only on a whole batch
+    weight: float = 1.0
+
+
+Losses = dict[str, Loss]

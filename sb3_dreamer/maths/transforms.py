@@ -18,6 +18,18 @@ def symexp(x: Tensor) -> Tensor:
     return sign * (sign * x).expm1()
 
 
+def squash_tails(x: Tensor, limit: float) -> Tensor:
+    """Keep x as it is within the limit, and take the symlog of what lies beyond."""
+    inner = x.clamp(-limit, limit)
+    return inner + symlog(x - inner)
+
+
+def restore_tails(x: Tensor, limit: float) -> Tensor:
+    """Undo :func:`squash_tails`."""
+    inner = x.clamp(-limit, limit)
+    return inner + symexp(x - inner)
+
+
 def twohot_bins() -> Tensor:
     """Place 255 bins at symexp(-20) ... symexp(20), mirrored exactly around 0."""
     upper = torch.linspace(0, 20, TWOHOT_BINS // 2 + 1, dtype=torch.float64).expm1().float()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import BehaviorSettings
 from sb3_dreamer.maths import action_distributions as distributions
-from sb3_dreamer.maths.records import Batch, Metrics, Noise, State
+from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.returns import imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.layers import LayerFactory, frozen
@@ -33,11 +33,19 @@ class Rollout(NamedTuple):
     draw: Tensor  # (H, N, A)
 
 
+class Returns(NamedTuple):
+    """What the losses of a rollout found out about its returns."""
+
+    of_starts: Tensor  # (N,)
+    running_range: Tensor  # (2,), the next value of ``return_range``
+
+
 class ActorCritic(nn.Module):
     """Learns to maximise whichever reward it is given for an imagined rollout."""
 
     return_range: Tensor  # (2,), running 5th and 95th percentiles of the returns
     critic_updates: Tensor
+    memory_use: Tensor  # running distance, from 0 to 1, between its actions with and without memory
 
     def __init__(self, architecture: Architecture, actions: ActionCodec, feature_size: int) -> None:
         super().__init__()
@@ -56,7 +64,8 @@ class ActorCritic(nn.Module):
         self.critic = SCALAR_HEADS[architecture.critic_head](architecture, feature_size, architecture.critic_layers)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("return_range", torch.zeros(2))
-        self.register_buffer("critic_updates", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("memory_use", torch.zeros(()))
+        self.register_buffer("critic_updates", torch.zeros((), dtype=torch.float64))  # SB3 expects only floats
 
     def act(self, features: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Choose an action (N, A). Also give the actor's output and the draw behind it."""
@@ -64,23 +73,16 @@ class ActorCritic(nn.Module):
         draw = self.distribution.draw(output, noise)
         return self.distribution.action(draw), output, draw
 
-    def dream_step(
-        self, rssm: RSSM, state: State, action_noise: Tensor, prior_noise: Tensor, by_dynamics: bool
-    ) -> tuple[State, Rollout]:
-        """Act once in imagination. Give the next state, and this one's share of the rollout."""
-        features = state.features
-        action, output, draw = self.act(features, action_noise)
-        following = rssm.imagine_step(state, action if by_dynamics else action.detach(), prior_noise)
-        return following, Rollout(features, output, draw)
-
-    def imagine(self, rssm: RSSM, state: State, noise: Noise, settings: BehaviorSettings) -> Rollout:
+    def imagine(self, rssm: RSSM, state: State, noise: ImaginationNoise, settings: BehaviorSettings) -> Rollout:
         """Roll the policy out from constant states (N, ...). Under REINFORCE, only the actor builds a graph."""
         steps = []
         for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
-            state, step = self.dream_step(rssm, state, action_noise, prior_noise, self._by_dynamics(settings))
-            steps.append(step)
-        features, outputs, draws = zip(*steps, strict=True)
-        return Rollout(torch.stack([*features, state.features]), torch.stack(outputs), torch.stack(draws))
+            features = state.features
+            action, output, draw = self.act(features, action_noise)
+            state = rssm.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
+            steps.append((features, output, draw))
+        visited, outputs, draws = zip(*steps, strict=True)
+        return Rollout(torch.stack([*visited, state.features]), torch.stack(outputs), torch.stack(draws))
 
     def value(self, features: Tensor, settings: BehaviorSettings) -> Tensor:
         """Give the values (...) that returns bootstrap from."""
@@ -91,7 +93,7 @@ class ActorCritic(nn.Module):
         anchors = [self.slow_critic.predict(features.detach())] if settings.slow_critic == "regularizer" else []
         return self.critic.loss(self.critic(features), returns, *anchors)
 
-    def loss(
+    def losses(
         self,
         rollout: Rollout,
         reward: Tensor,
@@ -99,8 +101,8 @@ class ActorCritic(nn.Module):
         start_alive: Tensor,
         settings: BehaviorSettings,
         pool: Callable[[Tensor], Tensor] = lambda returns: returns,
-    ) -> tuple[Tensor, Tensor, Metrics]:
-        """Give the sum of both losses, the first return of each rollout (N,) and the metrics.
+    ) -> tuple[Returns, Losses, Metrics]:
+        """Score the actor and the critic on a rollout.
 
         :param reward: At each state of the rollout, (H + 1, N); ``discount`` likewise.
         :param start_alive: 0 where the start was terminal and 1 elsewhere, (N,).
@@ -112,7 +114,11 @@ class ActorCritic(nn.Module):
             reward, discount, value, start_alive, settings.gamma, settings.gae_lambda, settings.value_convention
         )
         returns = targets.returns.detach()
-        scale = self._return_scale(pool(returns)) if settings.scale_returns else torch.ones_like(self.return_range[0])
+        running_range, scale = self.return_range, torch.ones_like(self.return_range[0])
+        if settings.scale_returns:
+            moved = running_range.lerp(percentiles(pool(returns), 0.05, 0.95), _RETURN_RANGE_RATE)
+            running_range = moved.where(moved.isfinite(), running_range)
+            scale = (running_range[1] - running_range[0]).clamp(min=1)  # or sparse reward would amplify noise
 
         credited = len(targets.credit)
         output, draw = rollout.actor_output[:credited], rollout.draw[:credited]
@@ -125,25 +131,22 @@ class ActorCritic(nn.Module):
         objective = objective + settings.ent_coef * entropy
         if settings.saturation_coef:
             objective = objective - settings.saturation_coef * self.distribution.saturation(output)
-        actor_loss = -(targets.actor_weight * objective).mean()
 
         errors = self.critic_errors(rollout.features[targets.first_state : -1].detach(), returns, settings)
-        critic_loss = (targets.critic_weight * errors).mean()
+        losses = {"actor": Loss(-targets.actor_weight * objective), "critic": Loss(targets.critic_weight * errors)}
         metrics = {
-            "actor_loss": actor_loss,
-            "critic_loss": critic_loss,
-            "actor_entropy": entropy.mean(),
-            "imagined_reward": reward[1:].mean(),
-            "imagined_return": returns.mean(),
-            "imagined_value": value.mean(),
+            "actor_entropy": entropy,
+            "imagined_reward": reward[1:],
+            "imagined_return": returns,
+            "imagined_value": value,
             "return_scale": scale,
         }
-        return actor_loss + critic_loss, returns[0], metrics
+        return Returns(returns[0], running_range), losses, metrics
 
-    def replay_loss(
+    def replay_errors(
         self, features: Tensor, batch: Batch, starts: Tensor, start_returns: Tensor, settings: BehaviorSettings
     ) -> Tensor:
-        """Fit the critic to recorded rewards. ``features`` (T, B, F) stay attached, so this shapes the world model.
+        """Score the critic on recorded rewards, (T - 1, B). ``features`` stay attached, so this shapes the model.
 
         It bootstraps from the imagined ``start_returns`` at the states ``starts``, and from the critic elsewhere.
         """
@@ -154,13 +157,13 @@ class ActorCritic(nn.Module):
         returns = replayed_returns(
             batch.reward, batch.is_last, batch.is_terminal, value, settings.gamma, settings.gae_lambda
         )
-        return (~batch.is_last[:-1] * self.critic_errors(features[:-1], returns, settings)).mean()
+        return ~batch.is_last[:-1] * self.critic_errors(features[:-1], returns, settings)
 
     @torch.no_grad()
     def update_slow_critic(self, settings: BehaviorSettings) -> None:
         """Move the slow critic a share ``tau`` towards the critic, at the first update and then at each interval."""
         if settings.slow_critic != "none":
-            rate = settings.tau * (self.critic_updates % settings.target_update_interval == 0)
+            rate = settings.tau * (self.critic_updates.round() % settings.target_update_interval == 0)
             for slow, live in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
                 slow.lerp_(live, rate)
         self.critic_updates += 1
@@ -169,9 +172,3 @@ class ActorCritic(nn.Module):
         if settings.actor_gradient == "auto":
             return not isinstance(self.distribution, distributions.Categorical)
         return settings.actor_gradient == "dynamics"
-
-    def _return_scale(self, returns: Tensor) -> Tensor:
-        """Track the range of the returns. The floor of 1 keeps noise from being amplified under sparse reward."""
-        moved = self.return_range.lerp(percentiles(returns, 0.05, 0.95), _RETURN_RANGE_RATE)
-        self.return_range.copy_(moved.where(moved.isfinite(), self.return_range))
-        return (self.return_range[1] - self.return_range[0]).clamp(min=1)

@@ -25,7 +25,6 @@ class Decoder(nn.Module):
         self, architecture: Architecture, codec: ObservationCodec, encoder: Encoder, feature_size: int
     ) -> None:
         super().__init__()
-        self._scale = encoder.scale
         self.discrete_names = list(codec.discrete_shapes)
         self.flat_shapes = {**({VECTOR: (codec.vector_size,)} if codec.vector_size else {}), **codec.discrete_shapes}
         self.flat_sizes = [math.prod(shape) for shape in self.flat_shapes.values()]
@@ -52,13 +51,8 @@ class Decoder(nn.Module):
             predictions[name] = images.float().unflatten(0, state.recurrent.shape[:-1])
         return predictions
 
-    def loss(self, states: State, observation: Observation, embedding: Tensor) -> Tensor:
-        """Give the mean error over (T, B) states."""
-        return self.errors(states, observation).mean()
-
-    def errors(self, state: State, observation: Observation) -> Tensor:
+    def loss(self, state: State, scaled: Observation, embedding: Tensor) -> Tensor:
         """Sum the squared errors and cross-entropies of each observation, giving (...)."""
-        scaled = self._scale(observation)
         errors = [
             -prediction.log_softmax(-2) * scaled[name]
             if name in self.discrete_names
@@ -86,7 +80,7 @@ class DecoderFree(nn.Module):
             "with. Its latent states, rewards and endings can be predicted; for observations, train one with a decoder."
         )
 
-    def loss(self, states: State, observation: Observation, embedding: Tensor) -> Tensor:
+    def loss(self, states: State, scaled: Observation, embedding: Tensor) -> Tensor:
         """Give the loss of (T, B) states. The encoder learns only through them."""
         return redundancy(self.projection(states.features).flatten(0, 1), embedding.detach().flatten(0, 1))
 

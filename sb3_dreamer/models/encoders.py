@@ -8,7 +8,6 @@ from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
-from sb3_dreamer.maths.transforms import symlog
 from sb3_dreamer.models.convolutions import CONV_FAMILIES
 from sb3_dreamer.models.layers import LayerFactory
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
@@ -19,7 +18,6 @@ class Encoder(nn.Module):
 
     def __init__(self, architecture: Architecture, codec: ObservationCodec) -> None:
         super().__init__()
-        self.symlog = architecture.symlog_observations
         self.discrete_names = list(codec.discrete_shapes)
         flat_size = codec.vector_size + sum(map(math.prod, codec.discrete_shapes.values()))
         layers = LayerFactory(architecture)
@@ -29,18 +27,9 @@ class Encoder(nn.Module):
         self.canvases = {name: family.canvas for name, family in families.items()}
         self.size = architecture.width * bool(flat_size) + sum(family.embedding_size for family in families.values())
 
-    def scale(self, observation: Observation) -> Observation:
-        """Put an observation into the units that the encoder reads and the decoder predicts."""
-        scaled = dict(observation)
-        if self.symlog and VECTOR in scaled:
-            scaled[VECTOR] = symlog(scaled[VECTOR])
-        for name in self.convs:
-            scaled[name] = scaled[name].float() / 255 - 0.5
-        return scaled
-
-    def forward(self, observation: Observation) -> Tensor:
-        """Embed an observation as (..., size)."""
-        scaled, parts = self.scale(observation), []
+    def forward(self, scaled: Observation) -> Tensor:
+        """Embed a preprocessed observation as (..., size)."""
+        parts = []
         if self.mlp is not None:
             flat = [scaled[VECTOR]] if VECTOR in scaled else []
             parts.append(self.mlp(torch.cat(flat + [scaled[name].flatten(-2) for name in self.discrete_names], -1)))

@@ -56,6 +56,18 @@ class SymlogHead(GaussianHead):
         return super().loss(output, *map(symlog, targets))
 
 
+class SymexpHead(SymlogHead):
+    """Half the squared error in raw units, relative to the size of the prediction.
+
+    Near its target this learns as the symlog head does. The divisor does not depend on the target, so it settles on
+    the targets' mean, where the symlog head settles on the mean of their symlogs and all but ignores rare large ones.
+    """
+
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        prediction = symexp(output)
+        return 0.5 * ((prediction - torch.stack(targets, -1)) / (1 + prediction.detach().abs())).square().sum(-1)
+
+
 class TwoHotHead(ScalarHead):
     """Cross-entropy over exponentially spaced bins."""
 
@@ -78,5 +90,6 @@ class TwoHotHead(ScalarHead):
 SCALAR_HEADS: dict[str, type[GaussianHead | TwoHotHead]] = {
     "gaussian": GaussianHead,
     "symlog": SymlogHead,
+    "symexp": SymexpHead,
     "twohot": TwoHotHead,
 }

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import BLOCKS, Architecture
-from sb3_dreamer.maths.products import block_linear, linear
 
 Conv = TypeVar("Conv", bound=nn.Conv2d | nn.ConvTranspose2d)
 
@@ -44,13 +43,6 @@ class OverChannels(nn.Module):
         return self.norm(images.movedim(1, -1)).movedim(-1, 1)
 
 
-class Linear(nn.Linear):
-    """A linear layer that takes the fastest route for its product."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
-
-
 class BlockLinear(nn.Module):
     """Eight independent linear maps, each from one eighth of the input to one eighth of the output."""
 
@@ -61,7 +53,8 @@ class BlockLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map (N, inputs) to (N, 8, outputs / 8)."""
-        return block_linear(x, self.weight, self.bias)
+        parts, weight = x.unflatten(-1, (BLOCKS, -1)).transpose(0, 1), self.weight.mT
+        return (parts.bmm(weight) if self.bias is None else self.bias[:, None].baddbmm(parts, weight)).transpose(0, 1)
 
 
 class UpsampledConv(nn.Conv2d):
@@ -90,7 +83,7 @@ class TransposedConv(nn.ConvTranspose2d):
         if input.shape[-2:] != (1, 1) or self.padding != (0, 0):
             return super().forward(input, output_size)
         assert self.bias is not None
-        pixels = linear(input.flatten(1), self.weight.flatten(1).T, None).unflatten(-1, self.weight.shape[1:])
+        pixels = (input.flatten(1) @ self.weight.flatten(1)).unflatten(-1, self.weight.shape[1:])
         return (pixels + self.bias[:, None, None]).contiguous(memory_format=torch.channels_last)
 
 
@@ -112,7 +105,7 @@ class LayerFactory:
         self, inputs: int, outputs: int, *, scale: float = 1.0, bias: bool = True, fan_in: int | None = None
     ) -> nn.Linear:
         """Make a linear layer. One that is a part of a wider layer takes the ``fan_in`` of the whole."""
-        layer = Linear(inputs, outputs, bias)
+        layer = nn.Linear(inputs, outputs, bias)
         self.initialize(layer.weight, fan_in or inputs, outputs, scale)
         if bias:
             nn.init.zeros_(layer.bias)

@@ -47,11 +47,11 @@ class Plan2Explore(nn.Module):
         self.ensemble = Ensemble(architecture, rssm.feature_size + actions.size, outputs)
         self.actor_critic = ActorCritic(architecture, actions, rssm.feature_size)
 
-    def ensemble_loss(self, states: State, batch: Batch) -> Tensor:
-        """Fit every member to the replayed steps (T, B) that lie within one episode."""
+    def ensemble_errors(self, states: State, batch: Batch) -> Tensor:
+        """Score all members on the replayed steps that lie within one episode, (T - 1, B)."""
         predicted = self.ensemble(states.features[:-1].detach(), batch.action[1:])  # a row's action led *to* it
         errors = (predicted - getattr(states, self._target)[1:].detach()).square().sum((0, -1)) / 2
-        return (errors * ~batch.is_first[1:]).mean()
+        return errors * ~batch.is_first[1:]
 
     def reward(self, rollout: Rollout, task_reward: Tensor, settings: ExplorationSettings) -> Tensor:
         """Credit the disagreement about each step on reaching its end, and mix in ``task_reward``, (H + 1, N)."""

@@ -1,72 +1,63 @@
-"""The recurrent state-space model: h_t = f(h, z, a), the posterior q(z | h, x) and the prior p(z | h)."""
+"""The recurrent state-space model: h_t = f(h, z, a), a posterior that reads z from x, and a prior that predicts it."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.maths.latents import CategoricalLatent, GaussianLatent, Latent
-from sb3_dreamer.maths.records import State
+from sb3_dreamer.maths.latents import CategoricalLatent, GaussianLatent, Mixture, MixtureLatent
+from sb3_dreamer.maths.records import Metrics, State
 from sb3_dreamer.models.cells import CELLS, Cell
 from sb3_dreamer.models.layers import LayerFactory
 
 
-class RSSM(nn.Module):
+class Filtered(NamedTuple):
+    """What the model makes of replayed sequences."""
+
+    states: State  # (T, B, ...)
+    to_decode: State  # (T, B, ...), what the decoder learns from
+    kl_prior: Tensor  # for each step; its gradient moves the prior
+    kl_posterior: Tensor  # the same numbers; their gradient moves the posterior
+    metrics: Metrics
+
+
+class RSSM(nn.Module, ABC):
     """One step that observes, one that imagines, and the scan over replayed sequences."""
 
-    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int) -> None:
+    latent: GaussianLatent | CategoricalLatent | MixtureLatent
+
+    def __init__(self, architecture: Architecture, action_size: int) -> None:
         super().__init__()
-        layers, size, width = LayerFactory(architecture), architecture.recurrent_size, architecture.rssm_width
-        self.latent: Latent = (
-            GaussianLatent(architecture.latent_size, architecture.latent_std)
-            if architecture.latent == "gaussian"
-            else CategoricalLatent(architecture.latent_size, architecture.latent_classes, architecture.latent_unimix)
-        )
-        self.recurrent_size = size
+        self.recurrent_size = size = architecture.recurrent_size
         self.feature_size = size + self.latent.size
         self.packed_size = size + self.latent.variables
-        self.cell: Cell = CELLS[architecture.cell](layers, size, self.latent.size, action_size, width)
-        self.prior_net = layers.mlp(size, width, architecture.prior_layers, self.latent.input_size)
-        # The posterior's first layer maps [h, embedding]. It is split so that the second half can leave the scan.
-        self.from_recurrent = layers.linear(size, width, bias=False, fan_in=size + embedding_size)
-        self.from_embedding = layers.linear(embedding_size, width, fan_in=size + embedding_size)
-        self.posterior_net = nn.Sequential(*layers.activation(width), layers.linear(width, self.latent.input_size))
+        self.cell: Cell = CELLS[architecture.cell](
+            LayerFactory(architecture), size, self.latent.size, action_size, architecture.rssm_width
+        )
 
     def initial(self, count: int, device: torch.device) -> State:
         """Make ``count`` all-zero states."""
         return State(*(torch.zeros(count, size, device=device) for size in (self.recurrent_size, self.latent.size)))
 
-    def prior(self, recurrent: Tensor) -> Tensor:
-        """Give the parameters of p(z | h)."""
-        return self.latent.parameters(self.prior_net(recurrent))
-
-    def prepare(self, embedding: Tensor, action: Tensor, is_first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Compute the inputs of :meth:`observe_step`, for one step or for many at once."""
-        keep = ~is_first.unsqueeze(-1)
-        return self.from_embedding(embedding), self.cell.embed_action(action.where(keep, 0)), keep
-
+    @abstractmethod
     def observe_step(
-        self, state: State, evidence: Tensor, action: Tensor, keep: Tensor, noise: Tensor | None
-    ) -> tuple[State, Tensor]:
-        """Advance (B, ...) states with an observation. Also give the posterior's parameters."""
-        recurrent = self.cell(state.recurrent.where(keep, 0), state.stochastic.where(keep, 0), action)
-        posterior = self.latent.parameters(self.posterior_net(self.from_recurrent(recurrent) + evidence))
-        return State(recurrent, self.latent.sample(posterior, noise)), posterior
+        self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
+    ) -> State:
+        """Advance (B, ...) states by one real step: ``action`` led to the observation behind ``embedding``."""
 
+    @abstractmethod
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
         """Advance (N, ...) states with no observation."""
-        recurrent = self.cell(*state, self.cell.embed_action(action))
-        return State(recurrent, self.latent.sample(self.prior(recurrent), noise))
 
-    def observe(
-        self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor
-    ) -> tuple[State, Tensor]:
-        """Filter (T, B, ...) sequences from ``state``. Give all their states and posteriors."""
-        steps = []
-        for inputs in zip(*self.prepare(embedding, action, is_first), noise, strict=True):
-            state, posterior = self.observe_step(state, *inputs)
-            steps.append((*state, posterior))
-        recurrent, stochastic, posterior = map(torch.stack, zip(*steps, strict=True))
-        return State(recurrent, stochastic), posterior
+    @abstractmethod
+    def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
+        """Filter (T, B, ...) sequences from ``state``."""
+
+    def decodable(self, state: State) -> State:
+        """Give the part of a state that the decoder reads."""
+        return state
 
     def pack(self, state: State) -> Tensor:
         """Shrink states to (..., packed_size) for replay to store."""
@@ -76,3 +67,118 @@ class RSSM(nn.Module):
         """Undo :meth:`pack`."""
         recurrent, compressed = packed.split([self.recurrent_size, self.latent.variables], -1)
         return State(recurrent, self.latent.expand(compressed))
+
+    def _prepare(self, action: Tensor, is_first: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the inputs of :meth:`_advance`, for one step or for many at once."""
+        keep = ~is_first.unsqueeze(-1)
+        return self.cell.embed_action(action.where(keep, 0)), keep
+
+    def _advance(self, state: State, action: Tensor, keep: Tensor) -> Tensor:
+        return self.cell(state.recurrent.where(keep, 0), state.stochastic.where(keep, 0), action)
+
+
+class SampledRSSM(RSSM):
+    """The published model, in which z is a sample from the posterior q(z | h, x) or from the prior p(z | h)."""
+
+    latent: GaussianLatent | CategoricalLatent
+
+    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int) -> None:
+        self.latent = (
+            GaussianLatent(architecture.latent_size, architecture.latent_std)
+            if architecture.latent == "gaussian"
+            else CategoricalLatent(architecture.latent_size, architecture.latent_classes, architecture.latent_unimix)
+        )
+        super().__init__(architecture, action_size)
+        layers, size, width = LayerFactory(architecture), architecture.recurrent_size, architecture.rssm_width
+        self.prior_net = layers.mlp(size, width, architecture.prior_layers, self.latent.input_size)
+        # The posterior's first layer maps [h, embedding]. It is split so that the second half can leave the scan.
+        self.from_recurrent = layers.linear(size, width, bias=False, fan_in=size + embedding_size)
+        self.from_embedding = layers.linear(embedding_size, width, fan_in=size + embedding_size)
+        self.posterior_net = nn.Sequential(*layers.activation(width), layers.linear(width, self.latent.input_size))
+
+    def prior(self, recurrent: Tensor) -> Tensor:
+        """Give the parameters of p(z | h)."""
+        return self.latent.parameters(self.prior_net(recurrent))
+
+    def observe_step(
+        self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
+    ) -> State:
+        return self._step(state, self.from_embedding(embedding), *self._prepare(action, is_first), noise)[0]
+
+    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
+        recurrent = self.cell(*state, self.cell.embed_action(action))
+        return State(recurrent, self.latent.sample(self.prior(recurrent), noise))
+
+    def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
+        steps, latent = [], self.latent
+        for inputs in zip(self.from_embedding(embedding), *self._prepare(action, is_first), noise, strict=True):
+            state, posterior = self._step(state, *inputs)
+            steps.append((*state, posterior))
+        recurrent, stochastic, posterior = map(torch.stack, zip(*steps, strict=True))
+        states, prior = State(recurrent, stochastic), self.prior(recurrent)
+        kls = latent.kl(posterior.detach(), prior), latent.kl(posterior, prior.detach())
+        entropies = dict(
+            prior_entropy=latent.entropy(prior.detach()), posterior_entropy=latent.entropy(posterior.detach())
+        )
+        return Filtered(states, states, *kls, entropies)
+
+    def _step(
+        self, state: State, evidence: Tensor, action: Tensor, keep: Tensor, noise: Tensor | None
+    ) -> tuple[State, Tensor]:
+        recurrent = self._advance(state, action, keep)
+        posterior = self.latent.parameters(self.posterior_net(self.from_recurrent(recurrent) + evidence))
+        return State(recurrent, self.latent.sample(posterior, noise)), posterior
+
+
+class MixtureRSSM(RSSM):
+    """The recipes' model. z is a code of the present observation alone, and h is all that came before it.
+
+    So z is as good at an episode's first step as at any other. The decoder reads z alone, which makes it whole.
+    """
+
+    latent: MixtureLatent
+
+    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int) -> None:
+        self.latent = MixtureLatent(architecture.latent_size, architecture.latent_components)
+        super().__init__(architecture, action_size)
+        layers, size, width = LayerFactory(architecture), architecture.recurrent_size, architecture.rssm_width
+        self.prior_net = layers.mlp(size, width, architecture.prior_layers, self.latent.input_size, scale=0.1)
+        self.posterior_net = layers.linear(embedding_size, self.latent.size)
+
+    def prior(self, recurrent: Tensor, previous: Tensor) -> Mixture:
+        """Predict z from h and the z before it."""
+        return self.latent.parameters(self.prior_net(recurrent), previous)
+
+    def observe_step(
+        self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
+    ) -> State:
+        return State(self._advance(state, *self._prepare(action, is_first)), self.posterior_net(embedding).float())
+
+    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
+        recurrent = self.cell(*state, self.cell.embed_action(action))
+        return State(recurrent, self.latent.sample(self.prior(recurrent, state.stochastic), noise))
+
+    def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
+        stochastic, steps, latent = self.posterior_net(embedding).float(), [], self.latent
+        for code, *inputs in zip(stochastic, *self._prepare(action, is_first), strict=True):
+            state = State(self._advance(state, *inputs), code)
+            steps.append(state.recurrent)
+        states = State(torch.stack(steps), stochastic)
+        # Row 0 follows a stored state, which older weights made. An episode's first row follows nothing.
+        prior, follows = self.prior(states.recurrent[1:], stochastic[:-1]), ~is_first[1:]
+        fixed_prior = Mixture(*(part.detach() for part in prior))
+        kl_prior = follows * latent.surprise(stochastic[1:].detach(), prior)
+        kl_posterior = follows * latent.surprise(stochastic[1:], fixed_prior)
+        # Without this noise the codes would shrink until any prediction of them was right.
+        to_decode = self.decodable(states._replace(stochastic=latent.blurred(stochastic, noise)))
+        return Filtered(states, to_decode, kl_prior, kl_posterior, {"prior_entropy": latent.entropy(fixed_prior)})
+
+    def decodable(self, state: State) -> State:
+        return state._replace(recurrent=torch.zeros_like(state.recurrent))
+
+
+RSSMS: dict[str, type[SampledRSSM | MixtureRSSM]] = {
+    "gaussian": SampledRSSM,
+    "categorical": SampledRSSM,
+    "mixture": MixtureRSSM,
+}

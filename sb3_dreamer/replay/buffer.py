@@ -133,10 +133,7 @@ class SequenceReplayBuffer(ReplayBuffer):
     def reset(self) -> None:
         """Drop all rows."""
         float32 = np.dtype(np.float32)
-        layout = {
-            self._columns[key]: (space.shape, float32 if space.dtype == np.float64 else space.dtype)
-            for key, space in self._observations.entries.items()
-        }
+        layout = {self._columns[key]: (space.shape, space.dtype) for key, space in self._observations.entries.items()}
         layout |= {"action": (self._actions.space.shape, self._actions.stored_dtype), "reward": ((), float32)}
         layout |= dict.fromkeys(_FLAGS, ((), np.dtype(bool)))
         if self._latent_size:
@@ -283,6 +280,15 @@ class SequenceReplayBuffer(ReplayBuffer):
             context=context,
             **flags,
         )
+
+    def read_vectors(self, picks: np.ndarray, normalization: Normalization) -> np.ndarray:
+        """Give the continuous entries (n, vector_size) of some rows, which are numbered from 0 to :meth:`size`."""
+        ends = (self.streams.written - self.streams.oldest).cumsum()
+        streams = np.searchsorted(ends, picks, side="right")
+        rows = self.streams.written[streams] + picks - ends[streams]
+        keys = {*self._observations.vector_keys, *normalization.normalized_keys}
+        entries = {key: self.streams.read(self._columns[key], streams, rows) for key in keys}
+        return self._observations.vector(normalization.apply(entries))
 
     def refresh_latents(self, windows: Windows, latents: torch.Tensor) -> None:
         """Replace the stored latents of ``windows`` by ``latents`` (T, B, latent_size), but not in evicted rows."""

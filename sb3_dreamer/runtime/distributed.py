@@ -157,6 +157,14 @@ class Ranks:
                 dist.all_gather_object(values, value, group=_control_group())
         return values
 
+    def collect_in_update(self, value: T) -> list[T]:
+        """Do :meth:`collect` for a learner, which may be on another thread than the one that takes decisions."""
+        values = [value] * self.size
+        if self.size > 1:
+            with _answered():
+                dist.all_gather_object(values, value)
+        return values
+
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the ranks."""
         if self.size > 1:

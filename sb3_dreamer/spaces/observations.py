@@ -97,7 +97,7 @@ def check_observation_space(space: spaces.Space) -> None:
 class ObservationCodec:
     """Sorts the entries of a space into the tensors that the networks use.
 
-    - ``"vector"``: all continuous entries, joined; float32 (..., vector_size).
+    - ``"vector"``: all continuous entries, joined; (..., vector_size), in float64 if float32 would round any.
     - ``"discrete0"``, ...: one for each discrete entry; one-hot (..., K, V).
     - ``"image0"``, ...: one for each image size, joined on channels; uint8 (..., height, width, channels).
 
@@ -108,7 +108,7 @@ class ObservationCodec:
         self.entries = subspaces(space)
         self.is_dict = isinstance(space, spaces.Dict)
         self.discrete_shapes: dict[str, tuple[int, int]] = {}
-        self._vector_keys: list[Hashable] = []
+        self.vector_keys: list[Hashable] = []
         self._discrete: dict[str, tuple[Hashable, np.ndarray]] = {}
         by_side: dict[tuple[int, int], dict[Hashable, int]] = {}
         for key, entry in self.entries.items():
@@ -116,13 +116,15 @@ class ObservationCodec:
                 height, width, channels = channels_last(torch.empty(entry.shape), len(entry.shape)).shape
                 by_side.setdefault((height, width), {})[key] = channels
             elif isinstance(entry, spaces.Box):
-                self._vector_keys.append(key)
+                self.vector_keys.append(key)
             else:
                 name = f"discrete{len(self._discrete)}"
                 classes, starts = classes_and_starts(entry)
                 self._discrete[name] = key, starts
                 self.discrete_shapes[name] = int(classes.max()), len(classes)
-        self.vector_size = sum(math.prod(self.entries[key].shape) for key in self._vector_keys)
+        self.vector_size = sum(math.prod(self.entries[key].shape) for key in self.vector_keys)
+        dtypes = [self.entries[key].dtype for key in self.vector_keys]
+        self._vector_dtype = np.result_type(np.float32, *dtypes)
         self._image_keys = {f"image{i}": list(group) for i, group in enumerate(by_side.values())}
         self.image_shapes = {
             name: (*side, sum(group.values()))
@@ -137,12 +139,15 @@ class ObservationCodec:
         """Undo :meth:`split`."""
         return entries if self.is_dict else entries[None]
 
+    def vector(self, entries: Entries) -> np.ndarray:
+        """Join the continuous entries."""
+        return np.concatenate([self._flat(entries, key) for key in self.vector_keys], -1, dtype=self._vector_dtype)
+
     def to_tensors(self, entries: Entries, device: torch.device) -> Observation:
         """Convert arrays that share one or more leading axes."""
         tensors = {}
         if self.vector_size:
-            vector = np.concatenate([self._flat(entries, key) for key in self._vector_keys], -1, dtype=np.float32)
-            tensors[VECTOR] = to_device(vector, device)
+            tensors[VECTOR] = to_device(self.vector(entries), device)
         for name, (key, starts) in self._discrete.items():
             index = to_device(self._flat(entries, key).astype(np.int64) - starts, device)
             tensors[name] = one_hot(index, self.discrete_shapes[name][0])
@@ -157,7 +162,9 @@ class ObservationCodec:
         flat = {key: values.unsqueeze(-1).flatten(1) for key, values in entries.items()}
         tensors = {}
         if self.vector_size:
-            tensors[VECTOR] = torch.cat([flat[key].float() for key in self._vector_keys], -1)
+            tensors[VECTOR] = torch.cat(
+                [flat[key].to(getattr(torch, self._vector_dtype.name)) for key in self.vector_keys], -1
+            )
         for name, (key, starts) in self._discrete.items():
             tensors[name] = one_hot(flat[key].long() - torch.tensor(starts), self.discrete_shapes[name][0])
         for name, keys in self._image_keys.items():
@@ -168,8 +175,8 @@ class ObservationCodec:
         """Undo :meth:`to_tensors`, but for dtypes. A discrete entry may be logits, and becomes its likeliest class."""
         parts: dict[Hashable, torch.Tensor] = {}
         if self.vector_size:
-            sizes = [math.prod(self.entries[key].shape) for key in self._vector_keys]
-            parts.update(zip(self._vector_keys, tensors[VECTOR].split(sizes, -1), strict=True))
+            sizes = [math.prod(self.entries[key].shape) for key in self.vector_keys]
+            parts.update(zip(self.vector_keys, tensors[VECTOR].split(sizes, -1), strict=True))
         for name, (key, _) in self._discrete.items():
             logits = tensors[name].cpu()
             classes, starts = map(torch.from_numpy, classes_and_starts(self.entries[key]))

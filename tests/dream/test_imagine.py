@@ -108,7 +108,9 @@ def test_a_perfect_decoder_would_give_the_observation_back(space):
     samples = [policy.observations.split(policy.observation_space.sample()) for _ in range(5)]
     entries = {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
     units = Units(policy, None)
-    back = units.observation_to_env(policy.world_model.encoder.scale(units.observation_to_model(entries)))
+    back = units.observation_to_env(
+        (scaling := policy.world_model.preprocessor).inverse(scaling(units.observation_to_model(entries)))
+    )
     for key, values in entries.items():
         assert (back[key].dtype, back[key].shape) == (values.dtype, values.shape)
         assert np.allclose(back[key], values, rtol=0, atol=1e-6)

@@ -29,10 +29,10 @@ def test_a_loaded_agent_takes_the_same_next_update(preset, path):
     batch = model.replay_buffer.sample(4)
     noise = model._trainer.learner.draw_noise(batch, None)
     for agent in (model, loaded):
-        agent.optimizers.set_learning_rates(dict.fromkeys(agent.optimizers.parts, 1e-3))
+        agent.optimizers.set_learning_rates(dict.fromkeys(agent.optimizers.groups, 1e-3))
         agent._trainer.learner.update(batch, noise)
     assert_close(loaded.get_parameters(), model.get_parameters(), rtol=0, atol=0)
-    assert (loaded.num_timesteps, loaded._n_updates, loaded._trainer.ledger) == (30, 5, model._trainer.ledger)
+    assert (loaded.num_timesteps, loaded._n_updates, loaded._trainer.counters) == (30, 5, model._trainer.counters)
 
 
 def test_settings_are_plain_json_and_nothing_private_is_pickled(path):
@@ -94,7 +94,7 @@ def test_every_mid_run_checkpoint_resumes_even_with_an_update_owed(tmp_path):
 
 def test_a_copied_agent_saves_its_own_counts(path):
     copy.deepcopy(tiny()).learn(30).save(path)
-    assert Dreamer.load(path)._trainer.ledger.collected_steps == 30
+    assert Dreamer.load(path)._trainer.counters.collected_steps == 30
 
 
 def test_a_change_of_optimizer_does_not_inherit_the_others_momentum(path):
@@ -110,7 +110,7 @@ def test_load_takes_an_id_and_changed_settings(path):
     changes = dict(learning_rate=6e-3, gradient_steps=2, replay_buffer_kwargs={"store_latents": True}, gamma=None)
     loaded = Dreamer.load(path, "Pendulum-v1", size="tiny", policy_kwargs={"cell": "gru"}, **changes).learn(12)
     assert (loaded._n_updates, loaded.gamma) == (4, 0.99)
-    assert loaded.optimizers.parts["actor"].learning_rate.item() == pytest.approx(8e-4)
+    assert loaded.optimizers.groups["actor"].learning_rate.item() == pytest.approx(8e-4)
     assert "latent" in rows(loaded)
 
 

@@ -125,7 +125,7 @@ def test_in_real_time_acting_goes_on_through_a_stuck_update_and_no_burst_follows
     model = tiny(env=env, async_collection="real_time").learn(200)
     assert model._n_updates in (1, 2)  # the stuck one, and perhaps the newest of the 46 that were earned meanwhile
     assert (~rows(model)["is_first"]).sum() == 200
-    assert model._trainer.ledger.postponed_updates == 0
+    assert model._trainer.counters.postponed_updates == 0
 
 
 def test_in_real_time_the_ratio_is_a_ceiling():

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sb3_dreamer import DreamerError
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import RunSettings, Settings
-from sb3_dreamer.learning.learner import Learner, make_optimizers
+from sb3_dreamer.learning.learner import Learner
 from sb3_dreamer.maths.records import State
 from tests.helpers import VERSIONS, perturb, rows, same, tiny, weights, with_batch
 from tests.tasks import AnySpaces, Echo
@@ -27,7 +27,7 @@ REPRESENTATION = {"encoder", "cell", "posterior"}
 
 def parts_reached(learner, loss):
     """Name the parts that get a gradient, and insist that a part gets it in every tensor or in none."""
-    model, agent, rssm = learner.world_model, learner.actor_critic, learner.world_model.rssm
+    model, agent, rssm = learner.policy.world_model, learner.policy.actor_critic, learner.policy.world_model.rssm
     parts = {
         "encoder": [model.encoder],
         "cell": [rssm.cell],
@@ -55,9 +55,9 @@ def parts_reached(learner, loss):
 @pytest.mark.parametrize("preset", [*VERSIONS, "dmc"])
 def test_each_loss_reaches_exactly_the_parameters_it_should(preset, action_space):
     learner, batch, noise = with_batch(preset, AnySpaces(MIXED, action_space), ent_coef=0, free_nats=0)
-    perturb(learner.world_model)
-    perturb(learner.actor_critic)
-    metrics = learner.loss(batch, noise)[2]
+    perturb(learner.policy.world_model)
+    perturb(learner.policy.actor_critic)
+    metrics = learner.evaluate(batch, noise).metrics
     expected = {
         "reconstruction_loss": {*REPRESENTATION, "decoder"},
         "reward_loss": {*REPRESENTATION, "reward"},
@@ -75,16 +75,17 @@ def test_each_loss_reaches_exactly_the_parameters_it_should(preset, action_space
 @pytest.mark.parametrize("preset", VERSIONS)
 def test_imagination_starts_from_the_replayed_states_under_the_models_own_reward_and_discount(preset):
     learner, batch, noise = with_batch(preset, Echo(lengths=[2]))
-    model, agent, settings = learner.world_model, learner.actor_critic, learner.settings.behavior
+    model, agent, settings = learner.policy.world_model, learner.policy.actor_critic, learner.settings.behavior
     perturb(model)
     assert 0 < batch.is_terminal.sum() < batch.is_last.sum()
-    total, states, metrics = learner.loss(batch, noise)
-
-    agent.return_range.zero_()
+    total, _, metrics, results = learner.evaluate(batch, noise)
+    states, noise = results["world_model"].states, noise["behavior"]
     rollout = agent.imagine(model.rssm, State(*(part.flatten(0, 1)[noise.starts] for part in states)), noise, settings)
     reward, discount = model.reward_head.predict(rollout.features), model.continue_head(rollout.features).sigmoid()
     alive = 1 - batch.is_terminal.flatten()[noise.starts].float()
-    behavior_loss = agent.loss(rollout, reward, discount[..., 0], alive, settings)[0]
+    behavior_loss = sum(
+        loss.values.mean() for loss in agent.losses(rollout, reward, discount[..., 0], alive, settings)[1].values()
+    )
     assert_close(metrics["actor_loss"] + metrics["critic_loss"], behavior_loss)
     assert_close(total, metrics["world_model_loss"] + behavior_loss + 0.3 * metrics.get("replay_critic_loss", 0))
 
@@ -92,9 +93,9 @@ def test_imagination_starts_from_the_replayed_states_under_the_models_own_reward
 def test_the_actors_input_is_constant_at_every_imagined_step():
     learner, batch, noise = with_batch("dreamer-v1")
     attached = {"actor": [], "cell": []}
-    for name, module in [("actor", learner.actor_critic.actor), ("cell", learner.world_model.rssm.cell)]:
+    for name, module in [("actor", learner.policy.actor_critic.actor), ("cell", learner.policy.world_model.rssm.cell)]:
         module.register_forward_pre_hook(lambda _, inputs, name=name: attached[name].append(inputs[0].requires_grad))
-    learner.loss(batch, noise)
+    learner.evaluate(batch, noise)
     assert attached["actor"] == [False] * 3
     assert attached["cell"][-3:] == [False, True, True]
 
@@ -104,7 +105,7 @@ def test_a_real_update_gets_queued_normalised_rows_and_writes_its_latents_back(m
     model = tiny("dreamer-v3", env, learning_starts=40).learn(40)
     calls, update = [], model._trainer.learner.update
     monkeypatch.setattr(
-        model._trainer.learner, "_fast_update", lambda *args: calls.append((args[0], update(*args))) or calls[0][1]
+        model._trainer.learner, "update", lambda *args: calls.append((args[0], update(*args))) or calls[0][1]
     )
     before = rows(model)
     model.train(1)
@@ -125,20 +126,23 @@ def test_a_run_of_skipped_updates_is_an_error():
 
 
 CHOICES = {
-    "latent": ["gaussian", "categorical"],
+    "latent": ["gaussian", "categorical", "mixture"],
     "latent_std": ["softplus", "sigmoid"],
     "cell": ["gru", "normalized_gru", "block_gru"],
     "norm": ["none", "layer", "rms"],
     "weight_init": ["glorot", "fan_in"],
     "conv": ["unpadded", "strided", "pooled"],
     "symlog_observations": [False, True],
-    "reward_head": ["gaussian", "symlog", "twohot"],
-    "critic_head": ["gaussian", "symlog", "twohot"],
+    "reward_head": ["gaussian", "symlog", "symexp", "twohot"],
+    "critic_head": ["gaussian", "symlog", "symexp", "twohot"],
     "actor_distribution": ["tanh_gaussian", "truncated_gaussian", "gaussian", "discrete"],
     "actor_gradient": ["dynamics", "reinforce"],
     "value_convention": ["future", "arrival", "arrival_after_start"],
     "slow_critic": ["none", "bootstrap", "regularizer"],
     "replay_critic_coef": [0.0, 0.3],
+    "normalize_observations": [False, True],
+    "normalize_rewards": [False, True],
+    "memoryless_coef": [0.0, 0.1],
     "scale_returns": [False, True],
     "imagination_fraction": [0.5, 1.0],
     "kl_posterior_coef": [0.1, 0.5],
@@ -222,9 +226,7 @@ def test_a_whole_update_runs_on_the_meta_device(mix):
     model = (tiny(mix, env) if isinstance(mix, str) else agent_with({**mix, "precision": "float32"})).learn(10)
     batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), model.replay_buffer.sample(4))
     policy = model.policy.to("meta")
-    learner = Learner(
-        policy, make_optimizers(policy), model._trainer.learner.settings, model._trainer.stopwatch, model._ranks
-    )
+    learner = Learner(policy(policy), model._trainer.learner.settings, model._trainer.stopwatch, model._ranks)
     with DeviceWatch() as watch:
         latents, metrics = learner.update(batch, learner.draw_noise(batch, None))
         learner.optimizers.minimize(
@@ -265,6 +267,7 @@ CHANGED = dict(
     actor_gradient="reinforce",
     ent_coef=1.0,
     saturation_coef=1.0,
+    memoryless_coef=1.0,
     scale_returns=False,
     slow_critic="regularizer",
     tau=0.5,

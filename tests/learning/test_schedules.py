@@ -8,7 +8,7 @@ from tests.tasks import Echo, Reach
 
 
 def rates(model):
-    return [part.learning_rate.item() for part in model.optimizers.parts.values()]
+    return [part.learning_rate.item() for part in model.optimizers.groups.values()]
 
 
 @pytest.mark.parametrize(("n_envs", "train_freq"), [(1, 1), (1, 7), (1, (2, "episode")), (5, 1), (2, 5)])

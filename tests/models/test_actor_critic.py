@@ -18,18 +18,26 @@ class Imagined:
 
     def __init__(self, preset, env=None, reward_size=30.0, **changes):
         learner, self.batch, self.noise = with_batch(preset, env, horizon=H, **changes)
-        self.agent, self.settings, rssm = learner.actor_critic, learner.settings.behavior, learner.world_model.rssm
+        self.noise = self.noise["behavior"]
+        self.agent, self.settings, rssm = (
+            learner.policy.actor_critic,
+            learner.settings.behavior,
+            learner.policy.world_model.rssm,
+        )
         perturb(self.agent)
         start = State(torch.randn(N, rssm.recurrent_size), torch.randn(N, rssm.latent.size))
-        learner.world_model.requires_grad_(False)
+        learner.policy.world_model.requires_grad_(False)
         self.rollout = self.agent.imagine(rssm, start, self.noise, self.settings)
         self.r, self.d = reward_size * torch.randn(H + 1, N), torch.rand(H + 1, N)
         self.v, self.slow = (
             head.predict(self.rollout.features) for head in (self.agent.critic, self.agent.slow_critic)
         )
-        self.loss, self.start_returns, self.metrics = self.agent.loss(
-            self.rollout, self.r, self.d, torch.ones(N), self.settings
-        )
+        self.score()
+
+    def score(self):
+        returns, losses, _ = self.agent.losses(self.rollout, self.r, self.d, torch.ones(N), self.settings)
+        self.start_returns = returns.of_starts
+        self.metrics = {f"{name}_loss": loss.weight * loss.values.mean() for name, loss in losses.items()}
 
     def check(self, actor_terms, critic_terms):
         assert_close(self.metrics["actor_loss"], -torch.stack(actor_terms).mean(), rtol=1e-4, atol=1e-5)
@@ -77,7 +85,7 @@ def test_v3_scales_only_the_advantage_and_regularises_towards_the_slow_critic(re
     features = x.rollout.features
     v, slow = x.agent.critic.predict(features), x.agent.slow_critic.predict(features)
     assert not torch.allclose(v, slow)
-    _, _, x.metrics = x.agent.loss(x.rollout, x.r, x.d, torch.ones(N), x.settings)
+    x.score()
 
     returns = [v[H]]
     for i in reversed(range(H)):
@@ -108,16 +116,16 @@ def test_reinforce_has_the_score_function_gradient_and_no_other():
 
 
 def test_the_dynamics_gradient_matches_finite_differences():
-    learner, batch, noise = with_batch(horizon=1, ent_coef=0, scale_returns=False, slow_critic="none")
-    perturb(learner.world_model, 0.3)
-    perturb(learner.actor_critic.critic, 0.3)
-    noise = noise._replace(action=0.1 * noise.action)  # the clip's straight-through gradient is not a derivative
-    bias = learner.actor_critic.actor[-1].bias
-    gradient = torch.autograd.grad(learner.loss(batch, noise)[2]["actor_loss"], bias)[0][0].item()
+    learner, batch, noise = with_batch("dreamer-v1", horizon=1, value_convention="future")
+    perturb(learner.policy.world_model, 0.3)
+    perturb(learner.policy.actor_critic.critic, 0.3)
+    noise["behavior"].action.mul_(0.1)  # the clip's straight-through gradient is not a derivative
+    bias = learner.policy.actor_critic.actor[-1].bias
+    gradient = torch.autograd.grad(learner.evaluate(batch, noise).metrics["actor_loss"], bias)[0][0].item()
     losses = []
     for shift in (0.01, -0.02):
         bias.data[0] += shift
-        losses.append(learner.loss(batch, noise)[2]["actor_loss"].item())
+        losses.append(learner.evaluate(batch, noise).metrics["actor_loss"].item())
     assert abs(gradient) > 0.01
     assert gradient == pytest.approx((losses[0] - losses[1]) / 0.02, rel=0.02)
 
@@ -136,7 +144,7 @@ def test_the_replay_critic_bootstraps_from_imagined_returns_and_skips_last_rows(
         )
         total += ((1 - batch.is_last[t].float()) * (x.agent.critic.predict(features[t]) - target) ** 2 / 2).sum()
     assert batch.is_last[:-1].any()
-    assert_close(x.agent.replay_loss(features, batch, x.noise.starts, x.start_returns, x.settings), total / 20)
+    assert_close(x.agent.replay_errors(features, batch, x.noise.starts, x.start_returns, x.settings).mean(), total / 20)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +153,7 @@ def test_the_replay_critic_bootstraps_from_imagined_returns_and_skips_last_rows(
 )
 def test_the_slow_critic_follows_at_its_rate_and_interval(preset, updates, expected):
     learner, _, _ = with_batch(preset)
-    agent = learner.actor_critic
+    agent = learner.policy.actor_critic
     for _ in range(updates):
         agent.critic.mlp[0].bias.data += 1
         agent.update_slow_critic(learner.settings.behavior)
@@ -157,11 +165,11 @@ def test_a_saturated_actor_is_pulled_back_by_the_penalty_alone(discrete):
     def gradient(saturation_coef):
         settings = dict(gamma=1, horizon=1, ent_coef=0, saturation_coef=saturation_coef)
         learner, batch, noise = with_batch(env=Echo(discrete=discrete), **settings)
-        output = learner.actor_critic.actor[-1]
+        output = learner.policy.actor_critic.actor[-1]
         output.weight.data.zero_()
         output.bias.data[0] = 30
-        learner.world_model.continue_head[-1].bias.data.fill_(100)  # so that every start has a weight of 1
-        loss = learner.loss(batch._replace(is_terminal=batch.is_terminal & False), noise)[2]["actor_loss"]
+        learner.policy.world_model.continue_head[-1].bias.data.fill_(100)  # so that every start has a weight of 1
+        loss = learner.evaluate(batch._replace(is_terminal=batch.is_terminal & False), noise).metrics["actor_loss"]
         return torch.autograd.grad(loss, output.bias)[0][0].item()
 
     assert gradient(0) == pytest.approx(0, abs=1e-8)

@@ -26,12 +26,13 @@ def test_a_constant_column_has_a_finite_gradient():
 
 def test_the_encoder_learns_through_the_state_and_not_as_the_target():
     learner, batch, noise = with_batch(env=PixelCorridor(), representation="decoder_free")
-    model = learner.world_model
-    _, states, metrics = model.loss(batch, noise.posterior, learner.settings.world_model)
+    model = learner.policy.world_model
+    _, _, metrics, results = learner.evaluate(batch, noise)
+    scaled, embedding, states = results["world_model"]
     first_layer = next(model.encoder.parameters())
     assert torch.autograd.grad(metrics["redundancy_loss"], first_layer)[0].any()
     constant = states._make(part.detach() for part in states)
-    loss = model.decoder.loss(constant, batch.observation, model.embed(batch.observation))
+    loss = model.decoder.loss(constant, scaled.observation, embedding)
     assert torch.autograd.grad(loss, first_layer, allow_unused=True) == (None,)
 
 

@@ -95,7 +95,7 @@ def test_a_first_row_forgets_the_state_and_the_action(preset):
     perturb(rssm)
     embedding, noise = torch.randn(1, 32).expand(2, 32), torch.rand(1, 8).expand(2, 8)
     state, action = State(torch.randn(2, 32), torch.randn(2, rssm.latent.size)), torch.randn(2, 2)
-    after, _ = rssm.observe_step(state, *rssm.prepare(embedding, action, torch.tensor([True, False])), noise)
+    after = rssm.observe_step(state, embedding, action, torch.tensor([True, False]), noise)
     from_zeros = rssm.imagine_step(rssm.initial(1, "cpu"), torch.zeros(1, 2), None)
     assert_close(after.recurrent[0], from_zeros.recurrent[0])
     assert after.recurrent[0].any()

@@ -41,19 +41,19 @@ def test_the_ensemble_pairs_a_state_with_the_next_rows_action_and_skips_resets(t
         action=torch.tensor([5.0, 1.0, 0.0]).view(3, 1, 1), is_first=torch.tensor([[False], [False], [True]])
     )
     expected = variables * ((0 - 3) ** 2 + (2 - 3) ** 2) / 2 / 2  # two members, and one of two pairs
-    assert learner.policy.explorer.ensemble_loss(states, batch).item() == expected
+    assert learner.policy.explorer.ensemble_errors(states, batch).mean().item() == expected
 
 
 @pytest.mark.parametrize("action_space", [spaces.Box(-1, 1, (2,)), spaces.Discrete(3)], ids=["box", "discrete"])
 def test_each_loss_reaches_only_its_own_part(action_space):
     env = AnySpaces(spaces.Box(-1, 1, (2,)), action_space)
-    learner, batch, noise = with_batch(env=env, ent_coef=0, **EXPLORING)
+    learner, batch, _ = with_batch(env=env, ent_coef=0, **EXPLORING)
     perturb(learner.policy)
-    metrics = learner.loss(batch, noise, explores=True)[2]
+    metrics = learner.evaluate(batch, learner.draw_noise(batch, None, explores=True)).metrics
     for part in ("ensemble", "explorer_actor", "explorer_critic", "actor", "critic"):
         learner.policy.zero_grad()
         metrics[f"{part}_loss"].backward(retain_graph=True)
-        assert [name for name, each in learner.optimizers.parts.items() if each.take_gradient().any()] == [part]
+        assert [name for name, each in learner.optimizers.groups.items() if each.take_gradient().any()] == [part]
 
 
 def test_the_explorer_collects_for_its_steps_and_the_task_actor_predicts():

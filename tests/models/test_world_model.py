@@ -12,9 +12,9 @@ from tests.tasks import AnySpaces, Echo
 
 
 def evaluate(learner, batch, noise, **changes):
-    return learner.world_model.loss(
-        batch, noise.posterior, dataclasses.replace(learner.settings.world_model, **changes)
-    )
+    settings = learner.settings._replace(world_model=dataclasses.replace(learner.settings.world_model, **changes))
+    found = learner.objective.evaluate(batch, {"world_model": noise["world_model"]}, settings, learner.stopwatch)
+    return found.total, found.results["world_model"].states, found.metrics
 
 
 @torch.no_grad()
@@ -30,7 +30,7 @@ def test_reconstruction_is_summed_over_pixels_and_entries(preset, factor):
     )
     learner, batch, noise = with_batch(preset, AnySpaces(space, spaces.Discrete(2)))
     with torch.no_grad():
-        for parameter in learner.world_model.decoder.parameters():
+        for parameter in learner.policy.world_model.decoder.parameters():
             parameter.zero_()  # predicts mid-grey, 0 and equal odds
     batch.observation["image0"].fill_(255)
     batch.observation["vector"].fill_(math.e**2 - 1)
@@ -42,9 +42,11 @@ def test_reconstruction_is_summed_over_pixels_and_entries(preset, factor):
 @pytest.mark.parametrize("per_step", [False, True])
 def test_free_nats_floor_the_summed_kl_at_each_step_or_on_the_mean(per_step):
     learner, batch, noise = with_batch("dreamer-v3", replay_buffer_kwargs={"store_latents": False})
-    model, rssm = learner.world_model, learner.world_model.rssm
-    embedding = model.encoder(batch.observation)
-    states, q = rssm.observe(rssm.initial(4, "cpu"), embedding, batch.action, batch.is_first, noise.posterior)
+    model, rssm = learner.policy.world_model, learner.policy.world_model.rssm
+    states, embedding = evaluate(learner, batch, noise)[1], model.encoder(model.preprocessor(batch.observation))
+    q = rssm.latent.parameters(
+        rssm.posterior_net(rssm.from_recurrent(states.recurrent) + rssm.from_embedding(embedding))
+    )
     kl = (q * (q / rssm.prior(states.recurrent)).log()).sum((-2, -1)).detach().numpy()
     for floor in (kl.mean() - 0.01, kl.mean() + 0.01):
         metrics = evaluate(learner, batch, noise, free_nats=floor, free_nats_per_step=per_step)[2]
@@ -55,13 +57,13 @@ def test_free_nats_floor_the_summed_kl_at_each_step_or_on_the_mean(per_step):
 
 def test_each_kl_weight_trains_its_own_side():
     learner, batch, noise = with_batch("dreamer-v2", free_nats=0, reconstruction_coef=0, reward_coef=0, continue_coef=0)
-    rssm, first_row = learner.world_model.rssm, slice(0, 1)
+    rssm, first_row = learner.policy.world_model.rssm, slice(0, 1)
     # In later rows, the prior's loss reaches earlier posteriors through the recurrent state, as it should.
     batch = batch._replace(
         observation={"vector": batch.observation["vector"][first_row]},
         **{name: getattr(batch, name)[first_row] for name in batch._fields[1:-1]},
     )
-    noise = noise._replace(posterior=noise.posterior[first_row])
+    noise = {"world_model": noise["world_model"][first_row]}
     layers = [rssm.prior_net[-1].weight, rssm.posterior_net[-1].weight, rssm.cell.gates.weight]
 
     def moved(**weights):
@@ -75,18 +77,18 @@ def test_each_kl_weight_trains_its_own_side():
 @pytest.mark.parametrize("inside", [True, False])
 def test_a_perfect_continue_head_discounts_by_gamma_exactly_once(inside):
     learner, batch, noise = with_batch(env=Echo(lengths=[1000]), gamma=0.9, discount_in_continue=inside)
-    layer = learner.world_model.continue_head[-1]
+    layer = learner.policy.world_model.continue_head[-1]
     set_output(layer, math.log(0.9 / 0.1) if inside else 30.0)
     _, states, metrics = evaluate(learner, batch, noise)
     assert torch.autograd.grad(metrics["continue_loss"], layer.bias)[0].item() == pytest.approx(0, abs=1e-6)
     assert_close(
-        learner.world_model.outcomes(states.features, learner.settings.world_model)[1], torch.full((6, 4), 0.9)
+        learner.policy.world_model.outcomes(states.features, learner.settings.world_model)[1], torch.full((6, 4), 0.9)
     )
 
 
 def test_only_terminations_enter_the_continue_target():
     learner, batch, noise = with_batch(env=Echo(lengths=[2]), gamma=0.9, discount_in_continue=True)
-    set_output(learner.world_model.continue_head[-1], 1.0)
+    set_output(learner.policy.world_model.continue_head[-1], 1.0)
     assert 0 < batch.is_terminal.sum() < batch.is_last.sum()
     target = 0.9 * (1 - batch.is_terminal.float().mean().item())
     assert evaluate(learner, batch, noise)[2]["continue_loss"].item() == pytest.approx(math.log(1 + math.e) - target)
@@ -95,24 +97,24 @@ def test_only_terminations_enter_the_continue_target():
 @pytest.mark.parametrize("transform", ["none", "tanh"])
 def test_the_reward_head_predicts_the_reward_of_its_own_row(transform):
     learner, batch, noise = with_batch("dreamer-v1", reward_transform=transform)
-    _, states, metrics = learner.loss(batch, noise)
+    _, states, metrics = evaluate(learner, batch, noise)
     target = batch.reward.tanh() if transform == "tanh" else batch.reward
     assert_close(
         metrics["reward_loss"],
-        0.5 * (learner.world_model.reward_head.predict(states.features) - target).square().mean(),
+        0.5 * (learner.policy.world_model.reward_head.predict(states.features) - target).square().mean(),
     )
 
 
-@pytest.mark.parametrize("preset", VERSIONS)
+@pytest.mark.parametrize("preset", [*VERSIONS, "MlpPolicy"])
 def test_acting_step_by_step_gives_the_states_of_the_training_scan(preset):
     learner, batch, noise = with_batch(preset, Echo(lengths=[3]))
-    model = learner.world_model
+    model = learner.policy.world_model
     perturb(model)
     states = evaluate(learner, batch, noise)[1]
     state = model.rssm.initial(4, "cpu") if batch.context is None else model.rssm.unpack(batch.context)
     for t in range(6):
         observation = {"vector": batch.observation["vector"][t]}
-        state = model.observe(state, batch.action[t], observation, batch.is_first[t], noise.posterior[t])
+        state = model.observe(state, batch.action[t], observation, batch.is_first[t], noise["world_model"][t])
         assert_close(state.features, states.features[t], atol=1e-4, rtol=1e-4)
 
 

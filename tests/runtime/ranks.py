@@ -17,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from torch.utils._pytree import tree_map_only
 
 from sb3_dreamer import Dreamer, DreamerError
-from sb3_dreamer.maths.records import Noise
+from sb3_dreamer.maths.records import ImaginationNoise
 from tests.helpers import perturb, rows, tiny, weights
 from tests.tasks import Echo
 
@@ -60,9 +60,9 @@ def whole_batches(folder):
     model.policy.actor_critic.return_range[1] = 3  # above the floor, so that the percentiles reach the actor
     model.save(folder / "start")
     batches = [model.replay_buffer.sample(4) for _ in range(3)]
-    work = [
-        (batch, model._trainer.learner.draw_noise(batch, None)._replace(starts=torch.arange(24))) for batch in batches
-    ]
+    work = [(batch, model._trainer.learner.draw_noise(batch, None)) for batch in batches]
+    for _, noise in work:
+        noise["behavior"].starts.copy_(torch.arange(24))
     torch.save(work, folder / "batches.pt")
     model.optimizers.set_learning_rates(RATES)
     for batch, noise in work:
@@ -76,8 +76,10 @@ def half_batches(folder):
     with model._together():
         for batch, noise in torch.load(folder / "batches.pt", weights_only=False):
             half = tree_map_only(torch.Tensor, lambda x: x[:, mine], batch._replace(context=None))
-            imagined = (x.unflatten(1, (6, 4))[:, :, mine].flatten(1, 2) for x in (noise.action, noise.prior))
-            its_noise = Noise(noise.posterior[:, mine], torch.arange(12), *imagined)
+            imagined = (x.unflatten(1, (6, 4))[:, :, mine].flatten(1, 2) for x in noise["behavior"][1:])
+            its_noise = noise | dict(
+                world_model=noise["world_model"][:, mine], behavior=ImaginationNoise(torch.arange(12), *imagined)
+            )
             model._trainer.learner.update(half._replace(context=batch.context[mine]), its_noise)
     return dict(weights=weights(model), optimizers=model.optimizers.state_dict())
 

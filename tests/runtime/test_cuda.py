@@ -31,7 +31,7 @@ def test_a_graph_takes_the_same_steps_as_eager_updates(preset, task):
             getattr(eager, name).load_state_dict(getattr(graphed, name).state_dict())
         batch, noise = batch._replace(reward=torch.randn_like(batch.reward)), eager.draw_noise(batch, None)
         for learner in (graphed, eager):
-            learner.optimizers.set_learning_rates(dict.fromkeys(learner.optimizers.parts, step * 1e-4))
+            learner.optimizers.set_learning_rates(dict.fromkeys(learner.optimizers.groups, step * 1e-4))
         before = parameters_to_vector(graphed.policy.parameters()).clone()
         assert_close(graphed._fast_update(batch, noise), eager.update(batch, noise), rtol=1e-2, atol=1e-3)
         moved, expected = (parameters_to_vector(learner.policy.parameters()) - before for learner in (graphed, eager))

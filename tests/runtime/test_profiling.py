@@ -22,7 +22,7 @@ def test_the_trace_holds_the_chosen_updates_in_named_regions(skip, warmup, tmp_p
     path = tmp_path / "new folder" / "trace.json"
     model = tiny().learn(40, ProfilerCallback(path, skip, warmup, active=2))
     found = regions(path)
-    assert [found[name] for name in ("world_model", "imagination", "actor_critic", "gradient_step")] == [2] * 4
+    assert [found[name] for name in ("world_model", "behavior", "gradient_step")] == [2] * 3
     assert found["collection"] == found["env"] == 8
     assert found["sampling"] >= 2
     assert same(weights(model), weights(tiny().learn(40)))
@@ -60,8 +60,6 @@ def test_rates_and_the_time_split_are_logged(tmp_path):
     assert last["speed/frames_per_s"] == pytest.approx(12 * last["speed/updates_per_s"])
     assert last["speed/replayed_steps_per_s"] == pytest.approx(24 * last["speed/updates_per_s"])
     shares = {key.partition("/")[2]: value for key, value in last.items() if key.startswith("time_share/")}
-    assert {"env", "collection", "sampling", "world_model", "imagination", "actor_critic", "gradient_step"} <= set(
-        shares
-    )
+    assert {"env", "collection", "sampling", "world_model", "behavior", "gradient_step"} <= set(shares)
     assert min(shares.values()) >= 0
     assert sum(shares.values()) == pytest.approx(1)

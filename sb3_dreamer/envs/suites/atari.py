@@ -4,8 +4,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.envs.options import Request
+from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.errors import DreamerError
 
 

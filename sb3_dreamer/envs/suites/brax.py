@@ -10,9 +10,9 @@ import mujoco
 import numpy as np
 from brax import envs
 
-from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.envs.camera import VIDEO_SIZE, Camera
 from sb3_dreamer.envs.options import Request, Size
+from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.errors import DreamerError, unknown_name
 
 # JAX would otherwise take three quarters of the GPU that the agent trains on.

@@ -6,8 +6,8 @@ import crafter
 import gymnasium as gym
 import numpy as np
 
-from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.envs.options import Request
+from sb3_dreamer.envs.suites import registered
 
 
 class _RepeatableGame(crafter.Env):

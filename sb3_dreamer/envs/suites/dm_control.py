@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 from dm_control.mujoco import Camera
 
-from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.envs.camera import VIDEO_SIZE, set_quality
 from sb3_dreamer.envs.options import Request
 from sb3_dreamer.envs.rendering import cannot_render, refuse_forked_context
+from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.errors import DreamerError
 
 _CAMERA_ARGUMENTS = "height", "width", "camera_id", "scene_callback"

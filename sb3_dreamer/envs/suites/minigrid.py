@@ -10,8 +10,8 @@ from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
 from minigrid.envs.babyai.core.roomgrid_level import BabyAIMissionSpace
 from minigrid.wrappers import DictObservationSpaceWrapper
 
-from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.envs.options import Request
+from sb3_dreamer.envs.suites import registered
 
 _BABYAI_WORDS = "after", "behind", "front", "in", "left", "next", "on", "right", "your"
 

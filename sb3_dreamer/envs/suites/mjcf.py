@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from sb3_dreamer.config.validation import Number
-from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.envs.camera import VIDEO_SIZE, Camera
 from sb3_dreamer.envs.options import Request, Size, as_path
+from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.errors import DreamerError
 
 Function = Callable[..., Any] | str

@@ -17,8 +17,8 @@ from mlagents_envs.exception import UnityException
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 
 from sb3_dreamer.config.validation import Number
-from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.envs.options import Request, as_path
+from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.errors import DreamerError, unknown_name
 
 _PATIENCE = 10_000  # engine steps to wait for an agent's turn

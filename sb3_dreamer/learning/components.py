@@ -1,0 +1,222 @@
+"""The parts of the objective. Each brings its own losses, parameters, noise and work after the step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Generator, Tensor, nn
+
+from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
+from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
+from sb3_dreamer.models.layers import frozen
+from sb3_dreamer.models.plan2explore import Plan2Explore
+from sb3_dreamer.models.world_model import Replayed, WorldModel
+from sb3_dreamer.policies import DreamerPolicy
+
+_MEMORY_USE_RATE = 0.02
+
+
+class Trained(NamedTuple):
+    """Parameters that have an optimiser of their own."""
+
+    module: nn.Module
+    rate: Literal["world_model", "actor", "critic"]  # whose learning rate they take
+
+
+class Terms(NamedTuple):
+    """What a component adds to an update."""
+
+    losses: Losses
+    metrics: Metrics  # logged as their means
+    result: Any = None  # for later components, and for its own ``after_step``
+
+
+@dataclass
+class Forward:
+    """One forward pass, as far as it has come."""
+
+    batch: Batch  # as replay gave it
+    settings: Settings
+    pool: Callable[[Tensor], Tensor]  # joins all ranks' shares of a tensor
+    results: dict[str, Any] = field(default_factory=dict)  # of the components so far, by name
+
+    @property
+    def replayed(self) -> Replayed:
+        """The batch in the networks' units, with its states."""
+        return self.results["world_model"]
+
+
+class Component(ABC):
+    """One part of the objective."""
+
+    trains: Mapping[str, Trained] = {}
+
+    def is_active(self, settings: Settings, explores: bool) -> bool:
+        """Tell whether it takes part in the next update. ``explores`` says that the explorer is collecting."""
+        return True
+
+    def noise(self, batch: Batch, settings: Settings, generator: Generator | None) -> Any:
+        """Draw all the randomness that :meth:`terms` needs."""
+        return None
+
+    @abstractmethod
+    def terms(self, forward: Forward, noise: Any) -> Terms:
+        """Compute the losses, and change nothing. Shapes are fixed, and nothing may branch on a tensor's values."""
+
+    def after_step(self, result: Any, settings: Settings) -> None:  # noqa: B027
+        """Change, in place, whatever the optimisers do not."""
+
+
+class WorldModelLearning(Component):
+    """Fits the world model to replay."""
+
+    def __init__(self, world_model: WorldModel) -> None:
+        self._model = world_model
+        self.trains = {"world_model": Trained(world_model, "world_model")}
+
+    def noise(self, batch: Batch, settings: Settings, generator: Generator | None) -> Tensor:
+        return self._model.rssm.latent.noise(batch.reward.shape, batch.reward.device, generator)
+
+    def terms(self, forward: Forward, noise: Tensor) -> Terms:
+        replayed, losses, metrics = self._model.losses(forward.batch, noise, forward.settings.world_model)
+        return Terms(losses, metrics, replayed)
+
+
+class Imagined(NamedTuple):
+    """The result of :class:`BehaviorLearning`."""
+
+    starts: Tensor  # (N,), indices into the T * B replayed states
+    rollout: Rollout
+    returns: Returns
+
+
+class BehaviorLearning(Component):
+    """Trains an actor and a critic on rollouts that are imagined from the replayed states."""
+
+    prefix = ""
+
+    def __init__(self, world_model: WorldModel, actor_critic: ActorCritic) -> None:
+        self._model, self._agent = world_model, actor_critic
+        self.trains = {
+            f"{self.prefix}actor": Trained(actor_critic.actor, "actor"),
+            f"{self.prefix}critic": Trained(actor_critic.critic, "critic"),
+        }
+
+    def noise(self, batch: Batch, settings: Settings, generator: Generator | None) -> ImaginationNoise:
+        rows, device = batch.reward.numel(), batch.reward.device
+        shape = settings.behavior.horizon, max(1, round(settings.behavior.imagination_fraction * rows))
+        return ImaginationNoise(
+            starts=torch.rand(rows, device=device, generator=generator).argsort()[: shape[1]],
+            action=self._agent.distribution.noise(shape, device, generator),
+            prior=self._model.rssm.latent.noise(shape, device, generator),
+        )
+
+    def terms(self, forward: Forward, noise: ImaginationNoise) -> Terms:
+        settings = forward.settings
+        start = State(*(part.detach().flatten(0, 1)[noise.starts] for part in forward.replayed.states))
+        alive = (~forward.batch.is_terminal).flatten()[noise.starts].float()
+        with frozen(self._model):
+            rollout = self._agent.imagine(self._model.rssm, start, noise, settings.behavior)
+            task_reward, discount = self._model.outcomes(rollout.features, settings.world_model)
+        reward = self._reward(rollout, task_reward, settings)
+        returns, losses, metrics = self._agent.losses(rollout, reward, discount, alive, settings.behavior, forward.pool)
+        return Terms(self._prefixed(losses), self._prefixed(metrics), Imagined(noise.starts, rollout, returns))
+
+    def after_step(self, result: Imagined, settings: Settings) -> None:
+        self._agent.return_range.copy_(result.returns.running_range)
+        self._agent.update_slow_critic(settings.behavior)
+
+    def _reward(self, rollout: Rollout, task_reward: Tensor, settings: Settings) -> Tensor:
+        return task_reward
+
+    def _prefixed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.prefix + name: value for name, value in values.items()}
+
+
+class ExplorerLearning(BehaviorLearning):
+    """Trains Plan2Explore's ensemble, and its actor and critic on the ensemble's disagreement."""
+
+    prefix = "explorer_"
+
+    def __init__(self, world_model: WorldModel, explorer: Plan2Explore) -> None:
+        super().__init__(world_model, explorer.actor_critic)
+        self._explorer = explorer
+        self.trains = {"ensemble": Trained(explorer.ensemble, "world_model"), **self.trains}
+
+    def is_active(self, settings: Settings, explores: bool) -> bool:
+        return explores
+
+    def terms(self, forward: Forward, noise: ImaginationNoise) -> Terms:
+        terms = super().terms(forward, noise)
+        terms.losses["ensemble"] = Loss(self._explorer.ensemble_errors(forward.replayed.states, forward.batch))
+        return terms
+
+    def _reward(self, rollout: Rollout, task_reward: Tensor, settings: Settings) -> Tensor:
+        return self._explorer.reward(rollout, task_reward, settings.exploration)
+
+
+class ReplayCritic(Component):
+    """Also fits the critic to the rewards that were really received."""
+
+    def __init__(self, actor_critic: ActorCritic) -> None:
+        self._agent = actor_critic
+
+    def is_active(self, settings: Settings, explores: bool) -> bool:
+        return settings.behavior.replay_critic_coef > 0
+
+    def terms(self, forward: Forward, noise: None) -> Terms:
+        (batch, _, states), imagined, settings = (
+            forward.replayed,
+            forward.results["behavior"],
+            forward.settings.behavior,
+        )
+        errors = self._agent.replay_errors(
+            states.features, batch, imagined.starts, imagined.returns.of_starts, settings
+        )
+        return Terms({"replay_critic": Loss(errors, settings.replay_critic_coef)}, {})
+
+
+class MemorylessActor(Component):
+    """Teaches the actor to do from a fresh state, as in ``predict(observation)``, what it does with its memory.
+
+    What it cannot learn of that is a measure of how much the task needs memory.
+    """
+
+    def __init__(self, policy: DreamerPolicy) -> None:
+        self._rssm, self._agent = policy.world_model.rssm, policy.actor_critic
+
+    def is_active(self, settings: Settings, explores: bool) -> bool:
+        return settings.behavior.memoryless_coef > 0
+
+    def terms(self, forward: Forward, noise: None) -> Terms:
+        imagined, agent = forward.results["behavior"], self._agent
+        embedding, action, is_last = (
+            part.flatten(0, 1)[imagined.starts]
+            for part in (forward.replayed.embedding.detach(), forward.batch.action, forward.batch.is_last)
+        )
+        with torch.no_grad():
+            nothing = self._rssm.initial(len(action), action.device)
+            fresh = self._rssm.observe_step(nothing, embedding, action, torch.ones_like(is_last), None)
+        output, wanted = agent.actor(fresh.features).float(), imagined.rollout.actor_output[0].detach()
+        errors = (output - wanted).square().mean(-1) * ~is_last
+        gap = forward.pool(agent.distribution.distance(output.detach(), wanted) * ~is_last).mean()
+        return Terms({"memoryless": Loss(errors, forward.settings.behavior.memoryless_coef)}, {"memory_use": gap}, gap)
+
+    def after_step(self, result: Tensor, settings: Settings) -> None:
+        self._agent.memory_use.lerp_(result.nan_to_num(0, 0, 0), _MEMORY_USE_RATE)
+
+
+def components_of(policy: DreamerPolicy) -> dict[str, Component]:
+    """List what trains a policy. Each component may read the results of those before it."""
+    components = {
+        "world_model": WorldModelLearning(policy.world_model),
+        "behavior": BehaviorLearning(policy.world_model, policy.actor_critic),
+        "replay_critic": ReplayCritic(policy.actor_critic),
+        "memoryless": MemorylessActor(policy),
+    }
+    if policy.explorer is not None:
+        components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer)
+    return components

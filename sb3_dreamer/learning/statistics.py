@@ -1,0 +1,115 @@
+"""Fitting the preprocessor to replay, so that the units of sensors and rewards make no difference.
+
+The statistics move only between updates, and only as far as they must, since the networks have to follow them.
+"""
+
+import numpy as np
+import torch
+
+from sb3_dreamer.models.preprocessor import Preprocessor, RewardStandardizer, Standardizer, transformed
+from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.runtime.distributed import Ranks
+
+REFIT_INTERVAL = 20  # updates
+
+_MOST_SENSOR_ROWS, _MOST_SENSOR_VALUES = 2048, 200_000
+_MOST_REWARD_ROWS = 200_000  # the latest; every one of them counts, since a rare reward may be the whole task
+_ENOUGH_ROWS = 5000  # an agent that has lost its replay keeps its statistics until it has this many again
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_LARGEST_REWARD = 10.0  # in the networks' units
+_TOLERANCE, _DRIFT, _WORST_ERROR = 0.2, 0.05, 4.0  # in units of the scale
+
+
+def refit(
+    preprocessor: Preprocessor, replay: SequenceReplayBuffer, normalization: Normalization, transform: str, ranks: Ranks
+) -> None:
+    """Move the statistics towards those of all ranks' replay."""
+    rows = sum(ranks.collect_in_update(replay.size()))
+    if (sensors := preprocessor.sensors) is not None and _has_enough(sensors, rows):
+        count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS)
+        _follow(
+            sensors, *sensor_statistics(np.concatenate(ranks.collect_in_update(_sensors(replay, normalization, count))))
+        )
+    if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
+        paid, terminal_steps, longest = map(
+            np.concatenate, zip(*ranks.collect_in_update(_episodes(replay)), strict=True)
+        )
+        paid = transformed(torch.from_numpy(normalization.apply_to_reward(paid)), transform).double().numpy()
+        _refit_rewards(rewards, paid, terminal_steps, longest.max())
+
+
+def sensor_statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give the centre and the scale of each column of (rows, sensors), unmoved by rare spikes.
+
+    The scale is 0 for a constant column, and for one of zeros and ones, which is not centred either.
+    """
+    median = np.quantile(values, 0.5, axis=0, method="lower")
+    deviations = values - median
+    # Only the rows in which a sensor moved say how far it moves, so one that mostly rests still has a scale.
+    ordered, moved = np.sort(np.abs(deviations), 0), (deviations != 0).sum(0)
+    usual = ordered[len(values) - 1 - moved // 10, np.arange(values.shape[1])]
+    clipped = deviations.clip(-4 * usual, 4 * usual)
+    is_flag = ((values == 0) | (values == 1)).all(0)
+    return np.where(is_flag, 0, median + clipped.mean(0)), np.where(is_flag, 0, np.maximum(clipped.std(0), usual / 4))
+
+
+def _refit_rewards(rewards: RewardStandardizer, paid: np.ndarray, terminal_steps: np.ndarray, longest: int) -> None:
+    if not len(paid):
+        return
+    before = int(rewards.terminal_step)
+    steps = {before, *terminal_steps.tolist()} - {0}
+    varies = len(steps) > 1 or (bool(steps) and longest > min(steps))
+    rewards.terminal_step.fill_(-1 if varies else min(steps, default=0))
+    # Where an episode's length can vary, a shift of the reward would pay the agent for ending it or for staying.
+    center = 0.0 if varies else paid.mean()
+    deviations = paid - center
+    scale = max(np.sqrt(np.mean(deviations**2)), np.abs(deviations).max() / _LARGEST_REWARD)
+    if varies and before >= 0:
+        rewards.scale.zero_()  # start afresh
+    _follow(rewards, np.array(center), np.array(scale))
+
+
+def _has_enough(standardizer: Standardizer, rows: int) -> bool:
+    enough = rows >= min(standardizer.rows_seen.item(), _ENOUGH_ROWS)
+    standardizer.rows_seen.clamp_(min=rows)
+    return enough
+
+
+def _follow(standardizer: Standardizer, center: np.ndarray, scale: np.ndarray) -> None:
+    """Take statistics that are new. Drift towards others, ignoring small errors and cutting large ones short."""
+
+    def correction(error: np.ndarray, worst: float) -> np.ndarray:
+        bearable = error.clip(-worst, worst)
+        return error - bearable + _DRIFT * (bearable - bearable.clip(-_TOLERANCE, _TOLERANCE))
+
+    old_center, old_scale = standardizer.center.cpu().numpy(), standardizer.scale.cpu().numpy()
+    is_fitted = old_scale > 0
+    unit = np.where(is_fitted, old_scale, 1)
+    unit = unit * np.exp(correction(np.log(np.where(scale > 0, scale, unit) / unit), np.log(_WORST_ERROR)))
+    drifted = old_center + unit * correction((center - old_center) / unit, _WORST_ERROR)
+    standardizer.center.copy_(torch.as_tensor(np.where(is_fitted, drifted, center)))
+    standardizer.scale.copy_(torch.as_tensor(np.where(is_fitted, unit, scale)))
+
+
+def _sensors(replay: SequenceReplayBuffer, normalization: Normalization, count: int) -> np.ndarray:
+    """Read the vectors of ``count`` rows that are spread over replay, in step with no episode length."""
+    picks = np.arange(replay.size())
+    if len(picks) > count:
+        picks = (np.arange(count) * _GOLDEN_RATIO % 1 * len(picks)).astype(np.int64)
+    return replay.read_vectors(picks, normalization).astype(np.float64)
+
+
+def _episodes(replay: SequenceReplayBuffer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give the latest rewards, the steps at which those episodes terminated, and each stream's longest episode."""
+    streams, found = replay.streams, []
+    for stream, (oldest, written) in enumerate(zip(streams.oldest, streams.written, strict=True)):
+        rows = np.arange(max(oldest, written - _MOST_REWARD_ROWS // replay.n_envs), written)
+        reward, is_first, is_terminal = (
+            streams.read(name, stream, rows) for name in ("reward", "is_first", "is_terminal")
+        )
+        start = np.maximum.accumulate(np.where(is_first, rows, -1))
+        steps = np.where(start < 0, 0, rows - start)  # unknown in an episode whose start is gone
+        found.append((reward[~is_first], steps[is_terminal], steps.max(initial=0, keepdims=True)))
+    paid, terminal_steps, longest = map(np.concatenate, zip(*found, strict=True))
+    return paid, terminal_steps, longest

@@ -1,0 +1,94 @@
+"""Between the env's units and the networks', for acting, training, dreams and export alike."""
+
+import torch
+from torch import Tensor, nn
+
+from sb3_dreamer.config.architecture import Architecture
+from sb3_dreamer.maths.records import Observation
+from sb3_dreamer.maths.transforms import restore_tails, squash_tails, symexp, symlog
+from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
+
+_LINEAR_RANGE = 5.0  # standard deviations, beyond which a spike grows only by its logarithm
+_LARGEST_TANH = 0.999  # nearer to 1, the inverse would only magnify the reward head's error
+
+
+class Standardizer(nn.Module):
+    """(x - center) / scale, in float64 so that a small variation survives a large offset.
+
+    learning/statistics.py fits it. A scale of 0 means that there is nothing to scale by yet, and acts as 1.
+    """
+
+    center: Tensor
+    scale: Tensor
+    rows_seen: Tensor  # the most rows that it has been fitted to
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        for name, its_shape in (("center", shape), ("scale", shape), ("rows_seen", ())):
+            self.register_buffer(name, torch.zeros(its_shape, dtype=torch.float64))
+
+    @property
+    def divisor(self) -> Tensor:
+        """The scale in effect."""
+        return self.scale.where(self.scale > 0, 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.double() - self.center) / self.divisor
+
+    def inverse(self, x: Tensor) -> Tensor:
+        """Undo the call."""
+        return x.double() * self.divisor + self.center
+
+
+class RewardStandardizer(Standardizer):
+    """Also knows how episodes end, since a shift of the reward is harmless only if the agent cannot end one early."""
+
+    terminal_step: Tensor  # the step at which episodes terminate: 0 if none has, and -1 if that varies
+
+    def __init__(self) -> None:
+        super().__init__(())
+        self.register_buffer("terminal_step", torch.zeros_like(self.center))
+
+
+class Preprocessor(nn.Module):
+    """Gives what the encoder reads and the decoder and the reward head predict, and can undo that."""
+
+    def __init__(self, architecture: Architecture, codec: ObservationCodec) -> None:
+        super().__init__()
+        self._symlog, self._images = architecture.symlog_observations, list(codec.image_shapes)
+        standardizes = architecture.normalize_observations and codec.vector_size
+        self.sensors = Standardizer((codec.vector_size,)) if standardizes else None
+        self.rewards = RewardStandardizer() if architecture.normalize_rewards else None
+
+    def forward(self, observation: Observation) -> Observation:
+        """Scale an observation to float32. One-hot entries stay as they are."""
+        scaled = observation | {name: observation[name].float() / 255 - 0.5 for name in self._images}
+        if (vector := observation.get(VECTOR)) is not None:
+            vector = vector if self.sensors is None else squash_tails(self.sensors(vector), _LINEAR_RANGE)
+            scaled[VECTOR] = symlog(vector.float()) if self._symlog else vector.float()
+        return scaled
+
+    def inverse(self, scaled: Observation) -> Observation:
+        """Undo the call, but for dtypes."""
+        observation = scaled | {name: (scaled[name] + 0.5) * 255 for name in self._images}
+        if (vector := scaled.get(VECTOR)) is not None:
+            vector = symexp(vector) if self._symlog else vector
+            if self.sensors is not None:
+                vector = self.sensors.inverse(restore_tails(vector.double(), _LINEAR_RANGE))
+            observation[VECTOR] = vector
+        return observation
+
+    def scale_reward(self, reward: Tensor, transform: str) -> Tensor:
+        """Apply ``reward_transform``, and then standardise."""
+        reward = transformed(reward, transform)
+        return reward if self.rewards is None else self.rewards(reward).float()
+
+    def unscale_reward(self, scaled: Tensor, transform: str) -> Tensor:
+        """Undo :meth:`scale_reward`."""
+        reward = scaled if self.rewards is None else self.rewards.inverse(scaled).float()
+        return reward.clamp(-_LARGEST_TANH, _LARGEST_TANH).atanh() if transform == "tanh" else reward
+
+
+def transformed(reward: Tensor, transform: str) -> Tensor:
+    """Apply ``reward_transform``."""
+    return reward.tanh() if transform == "tanh" else reward
