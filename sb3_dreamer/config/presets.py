@@ -1,5 +1,6 @@
 """Presets and sizes, as data. The published ones follow Hafner et al. (2019, 2020, 2025)."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -282,7 +283,30 @@ _RECIPE = _V3.but(
     precision="float32",
 )
 
-GENERAL = _RECIPE.but(train_ratio=64.0, continue_coef=10.0)
+
+def _fitted(preset: Preset, task: Task) -> Preset:
+    """Give the latent room for the whole observation."""
+    numbers = task.numbers + 32 * task.has_images
+    return preset.but(architecture=dict(latent_size=min(8 * math.ceil(numbers / 8) + 8, 64)))
+
+
+GENERAL = replace(_RECIPE, adapt=_fitted).but(
+    architecture=dict(
+        latent="mixture",
+        latent_size=32,
+        encoder_layers=2,
+        decoder_layers=1,
+        symlog_observations=False,
+        normalize_observations=True,
+        normalize_rewards=True,
+        reward_head="symexp",
+        critic_head="symexp",
+    ),
+    train_ratio=64.0,
+    continue_coef=10.0,
+    free_nats=0.0,
+    memoryless_coef=0.01,
+)
 
 # A full state needs little memory, so short sequences and rollouts buy more updates. The heavier weights make the model
 # attend to the small changes that one action makes.
