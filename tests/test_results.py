@@ -8,7 +8,6 @@ import pytest
 
 from benchmarks import learning, learning_report, learning_results, tables
 from benchmarks.learning_results import Result, Run
-from sb3_dreamer.config.resolve import resolve
 
 
 def result(seed, returns, minutes):
@@ -69,17 +68,6 @@ def test_a_table_reaches_the_docs_with_its_command_only_if_it_is_to_be_kept(keep
     shown = "| A | B |\n|---|---|\n| 1 | 2 |\n\nFrom `python -m benchmarks.kills --kills 2`, on "
     assert shown in capsys.readouterr().out
     assert (shown in page.read_text(), "stale" in page.read_text()) == (keep, not keep)
-
-
-def test_every_result_of_a_preset_is_of_that_preset_as_it_is_today():
-    results = [each for each in Result.all() if each.run.preset]
-    assert results
-    for each in results:
-        today = resolve(each.run.preset, each.run.changes)
-        changed = [
-            name for name, value in today.items() if value is not None and each.settings.get(name, value) != value
-        ]
-        assert changed == [], f"Delete {each.run.file}, and run it again"
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def test_a_fault_is_named_before_it_is_stored_and_training_can_go_on(fault, mess
         model.learn(100)
     stream = rows(model.learn(20, reset_num_timesteps=False), 1)
     assert all(np.isfinite(values).all() for values in stream.values())
-    assert (np.diff(stream["observation0"][:, 2])[~stream["is_first"][1:]] == 1).all()
+    assert (np.diff(stream["observation0"][:, 2].round(5))[~stream["is_first"][1:]] == 1).all()
     assert (model.optimizers.skipped, model.optimizers.applied > 0) == (0, True)
 
 

@@ -143,7 +143,7 @@ def test_bad_input_names_the_fix():
 
 def test_normalised_values_are_not_clipped_to_the_raw_bounds(tmp_path):
     env = VecNormalize(DummyVecEnv([lambda: AnySpaces(spaces.Box(0, 100, (1,)), spaces.Discrete(2))]))
-    model = tiny(env=env)
+    model = tiny(env=env, policy_kwargs={"symlog_observations": True})
     hold_output(model.policy.world_model.decoder.mlp, [-np.log(2)])  # the symlog of -1
     model.save(tmp_path / "agent")
     dream = DreamEnv(Dreamer.load(tmp_path / "agent"), start=np.zeros(1))

@@ -85,7 +85,13 @@ def test_sampling_repeats_by_its_seed_and_uses_no_other_generator(model):
 @pytest.mark.parametrize("in_continue", [False, True])
 def test_symlog_vec_normalize_tanh_and_gamma_are_undone(in_continue):
     env = VecNormalize(DummyVecEnv([Echo]), epsilon=0)
-    model = tiny(env=env, reward_transform="tanh", gamma=0.8, discount_in_continue=in_continue)
+    model = tiny(
+        env=env,
+        reward_transform="tanh",
+        gamma=0.8,
+        discount_in_continue=in_continue,
+        policy_kwargs={"symlog_observations": True},
+    )
     env.obs_rms.mean[:], env.obs_rms.var[:], env.ret_rms.var = 10, 4, 9
     world_model = model.policy.world_model
     hold_output(world_model.decoder, [math.log(3), -math.log(2), 0, 0])  # the symlog of 2, -1, 0, 0

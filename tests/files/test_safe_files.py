@@ -17,6 +17,7 @@ from stable_baselines3 import PPO
 
 from sb3_dreamer import Dreamer, DreamerError
 from sb3_dreamer.files.atomic import replacing
+from sb3_dreamer.files.migrations import AGENT_FORMAT
 from tests.helpers import same, tiny, weights
 
 SAVES = {
@@ -123,7 +124,7 @@ def flip_a_weight(path, _):
         (flip_a_weight, "is damaged"),
         (lambda path, model: model.save_replay_buffer(path), "holds no SB3 model"),
         (lambda path, _: PPO("MlpPolicy", "CartPole-v1").save(path), "no Dreamer"),
-        (lambda path, _: rewritten(path, lambda data: data.update(_format_version=2)), "newer release"),
+        (lambda path, _: rewritten(path, lambda data: data.update(_format_version=AGENT_FORMAT + 1)), "newer release"),
         (lambda path, _: rewritten(path, lambda data: data["policy_kwargs"].update(width=60_000)), "larger networks"),
         (lambda path, _: rewritten(path, lambda data: data["policy_kwargs"].update(width=10**12)), "at most 65536"),
     ],

@@ -226,7 +226,7 @@ def test_a_whole_update_runs_on_the_meta_device(mix):
     model = (tiny(mix, env) if isinstance(mix, str) else agent_with({**mix, "precision": "float32"})).learn(10)
     batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), model.replay_buffer.sample(4))
     policy = model.policy.to("meta")
-    learner = Learner(policy(policy), model._trainer.learner.settings, model._trainer.stopwatch, model._ranks)
+    learner = Learner(policy, model._trainer.learner.settings, model._trainer.stopwatch, model._ranks)
     with DeviceWatch() as watch:
         latents, metrics = learner.update(batch, learner.draw_noise(batch, None))
         learner.optimizers.minimize(

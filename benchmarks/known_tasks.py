@@ -1,0 +1,145 @@
+"""Small envs whose right answers are known, each with a trait of users' own envs that can mislead an agent."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
+
+
+class Counted(gym.Env):
+    """An env that knows how many steps its episode has taken."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.begin(), {}
+
+    def step(self, action: Any) -> Step:
+        self.steps += 1
+        return *self.advance(action), {}
+
+    def begin(self) -> Any:
+        """Draw a start, and give its observation."""
+        return np.zeros(1, np.float32)
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        """Give the observation, the reward, and whether the episode terminated or ran out of time."""
+        raise NotImplementedError
+
+
+class Tank(Counted):
+    """Hold a leaking tank at 350 K. A proportional controller scores about -1, and a constant heater -64."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,))
+    action_space = spaces.Box(0, 2000, (1,))
+
+    def begin(self) -> Any:
+        self.kelvin, self.leak = self.np_random.uniform([348, 1e-4], [352, 3e-4])
+        return self._sensors()
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        self.kelvin += action[0] / 2000 - 2500 * self.leak
+        return self._sensors(), -abs(self.kelvin - 350), False, self.steps == 30
+
+    def _sensors(self) -> Any:
+        return np.array([self.kelvin, self.np_random.normal(101_325, 50), self.leak], np.float32)
+
+
+class Bet(Counted):
+    """An action above 0 takes a bet, and any other a sure 1. ``info["right"]`` says whether the choice was the better.
+
+    :param usual: What the bet pays, but for one time in ten, when it pays ``rare``
+    :param delay: Steps until that is paid, in episodes of one bet; 0 for a bet at each of 20 steps
+    """
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, usual: float, rare: float, delay: int = 0) -> None:
+        self.usual, self.rare, self.delay = usual, rare, delay
+
+    def step(self, action: Any) -> Step:
+        self.steps += 1
+        if not self.delay or self.steps == 1:
+            self.bets = action[0] > 0
+        outcome = (self.rare if self.np_random.random() < 0.1 else self.usual) if self.bets else 1.0
+        pays, info = self.steps > self.delay, {"right": self.bets == (0.9 * self.usual + 0.1 * self.rare > 1)}
+        clock = np.array([self.steps / (self.delay + 1) if self.delay else 0], np.float32)
+        return clock, outcome * pays, bool(self.delay and pays), self.steps == 20, info
+
+
+class Corridor(Counted):
+    """A sign at the start tells which way to turn at the end. Remembering scores 1, and guessing 0.5.
+
+    :param noise: The spread of a third sensor, which means nothing
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length: int, noise: float = 0.0) -> None:
+        self.length, self.noise = length, noise
+
+    def begin(self) -> Any:
+        self.side = int(self.np_random.integers(2))
+        return self._sensors(2 * self.side - 1)
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        turned = self.steps == self.length
+        return self._sensors(0), float(turned and action == self.side), turned, False
+
+    def _sensors(self, sign: int) -> Any:
+        return np.array([sign, self.steps == self.length - 1, self.np_random.normal(0, self.noise)], np.float32)
+
+
+class CoinToss(Counted):
+    """Take a sure 0.8, or see a coin tossed and then call it for 1. Calling it blind is worth 0.7."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+    HEADS = 0.3
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        if self.steps == 2:
+            return np.zeros(1, np.float32), float(action == self.heads), True, False
+        self.heads = self.np_random.random() < self.HEADS
+        if action == 0:
+            return np.zeros(1, np.float32), 0.8, True, False
+        return np.array([2 * self.heads - 1], np.float32), 0.0, False, False
+
+
+class Risk(Counted):
+    """Pays 1 a step, and ends with a chance of 0.2 at each, for a mean return of 5."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        return np.zeros(1, np.float32), 1.0, self.np_random.random() < 0.2, False
+
+
+class OtherUnits(gym.Wrapper):
+    """Gives each sensor a scale from 1e-6 to 1e6 and an offset of up to 1e9 times that, and scales and shifts rewards.
+
+    ``info["reward"]`` is the env's own.
+    """
+
+    def __init__(self, env: gym.Env, seed: int, scale: float, shift: float = 0.0) -> None:
+        super().__init__(env)
+        rng, shape = np.random.default_rng(seed), env.observation_space.shape
+        self.unit = 10 ** rng.uniform(-6, 6, shape)
+        self.offset = self.unit * rng.choice([-1, 1], shape) * 10 ** rng.uniform(6, 9, shape)
+        self.scale, self.shift = scale, shift
+        self.observation_space = spaces.Box(-np.inf, np.inf, shape, np.float64)
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**arguments)
+        return self.unit * observation + self.offset, info
+
+    def step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        paid = self.scale * (float(reward) + self.shift)
+        return self.unit * observation + self.offset, paid, terminated, truncated, info | {"reward": reward}
