@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_dreamer.config.presets import Task
+from sb3_dreamer.envs.attributes import episode_steps
 from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.envs.wrappers import CopyFinalObservation
 from sb3_dreamer.errors import DreamerError
@@ -51,7 +52,7 @@ def describe_task(env: VecEnv) -> Task:
     """Gather what a preset may depend on."""
     entries = subspaces(env.observation_space).values()
     numbers = sum(math.prod(entry.shape) for entry in entries if not is_image(entry))
-    return Task(numbers, any(map(is_image, entries)), None)
+    return Task(numbers, any(map(is_image, entries)), episode_steps(env))
 
 
 def _check_normalization(env: VecEnv) -> None:

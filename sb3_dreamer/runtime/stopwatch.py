@@ -9,14 +9,7 @@ import torch
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
-
-def frames_per_step(env: VecEnv | None) -> int:
-    """Ask Gymnasium's ``RepeatAction`` wrapper, if there is one and the VecEnv can reach it."""
-    try:
-        repeat = env.get_attr("num_repeats", 0)[0] if env is not None and env.has_attr("num_repeats") else 1
-    except NotImplementedError:
-        return 1
-    return repeat if isinstance(repeat, int) else 1
+from sb3_dreamer.envs.attributes import frames_per_step
 
 
 class Stopwatch:

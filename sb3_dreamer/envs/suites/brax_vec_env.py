@@ -27,7 +27,7 @@ class BraxVecEnv(VecEnv):
     def __init__(
         self, env: BraxEnv, n_envs: int, action_repeat: int, time_limit: int, pixel_space: gym.Space | None
     ) -> None:
-        self._env, self._pixels, self._time_limit = env, pixel_space is not None, time_limit
+        self._env, self._pixels, self.time_limit_frames = env, pixel_space is not None, time_limit
         self.num_repeats, self.render_mode = action_repeat, env.render_mode
         super().__init__(n_envs, pixel_space or env.observation_space, env.action_space)
         if "render_fps" in env.metadata:
@@ -50,7 +50,7 @@ class BraxVecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         self._frames, rewards = (np.array(array) for array in self._outcome)
         terminated, metrics = np.asarray(self._state.done, bool), jax.device_get(self._state.metrics)
-        dones = terminated | (self._frames >= self._time_limit)
+        dones = terminated | (self._frames >= self.time_limit_frames)
         observations = self._observe(np.arange(self.num_envs))
         infos: list[dict[str, Any]] = [
             {name: float(values[index]) for name, values in metrics.items()} for index in range(self.num_envs)
@@ -91,7 +91,7 @@ class BraxVecEnv(VecEnv):
         def frame(_: int, before: tuple[Any, jax.Array, jax.Array]) -> tuple[Any, jax.Array, jax.Array]:
             state, frames, reward = before
             stepped = step_task(self._env.task, state, action)
-            running = (state.done == 0) & (frames < self._time_limit)
+            running = (state.done == 0) & (frames < self.time_limit_frames)
             return _where(running, (stepped, frames + 1, reward + stepped.reward), before)
 
         return jax.lax.fori_loop(0, self.num_repeats, frame, (state, frames, jnp.float32(0)))
