@@ -175,3 +175,11 @@ def test_an_id_without_a_suites_prefix_is_found_and_gets_its_protocol():
 def test_the_docs_list_every_extra():
     text = (ROOT / "docs" / "envs.md").read_text()
     assert [suite.extra for suite in SUITES if suite.extra and f"`{suite.extra}`" not in text] == []
+
+
+def test_minatar_trains_from_its_grid_and_renders_bytes(tmp_path):
+    env = make_env("MinAtar/Asterix-v1")
+    assert_seed_decides_the_episode(env, steps=40)
+    assert (env.observation_space.shape, env.action_space.n) == ((10, 10, 4), 5)
+    assert (env.render().shape, env.render().dtype, env.render().any()) == ((160, 160, 3), np.uint8, True)
+    assert_trains_saves_loads_and_predicts(make_env("MinAtar/Breakout-v1"), tmp_path)

@@ -69,6 +69,7 @@ SUITES = (
     ),
     Suite("Crafter(No)?Reward", "crafter", "crafter", "crafter", {"pixels": True}),
     Suite(r"MiniGrid-|BabyAI-|minigrid\.", "minigrid", "minigrid", "minigrid"),
+    Suite("MinAtar/", "minatar", "minatar", "minatar"),
     Suite("popgym-", "popgym", "popgym"),
     Suite("PointMaze_|AntMaze_|AdroitHand", "gymnasium_robotics", "robotics"),
     Suite(
