@@ -3,6 +3,7 @@
 from sb3_dreamer.callbacks import ProfilerCallback, VideoCallback
 from sb3_dreamer.dream.callback import DreamCallback
 from sb3_dreamer.dream.env import DreamEnv, DreamVecEnv
+from sb3_dreamer.dream.evaluation import evaluate_world_model
 from sb3_dreamer.dreamer import Dreamer
 from sb3_dreamer.envs.make import make_brax_vec_env, make_env
 from sb3_dreamer.errors import DreamerError
@@ -21,6 +22,7 @@ __all__ = [
     "ProfilerCallback",
     "SequenceReplayBuffer",
     "VideoCallback",
+    "evaluate_world_model",
     "export_onnx",
     "make_brax_vec_env",
     "make_env",

@@ -1,4 +1,4 @@
-"""Checks on the observations and actions that a user hands to the world model."""
+"""Checks on the agents, observations and actions that a user hands to the world model."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.spaces.discrete import classes_and_starts
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec, is_image
 
@@ -17,6 +18,12 @@ class Given(NamedTuple):
     entries: Entries  # laid out as the agent sees them
     leading: tuple[int, ...]  # the axes before one observation's
     transposed: list[Hashable]  # images that came with their channels last, where the agent has them first
+
+
+def require_dreamer(model: Any) -> None:
+    """Refuse anything but an agent with a world model."""
+    if not isinstance(getattr(model, "policy", None), DreamerPolicy):
+        raise DreamerError(f"model must be a Dreamer, not a {type(model).__name__}. For a file, use Dreamer.load.")
 
 
 def checked_observations(name: str, value: Any, codec: ObservationCodec, most_axes: int) -> Given:

@@ -1,16 +1,20 @@
-"""Any observation as something to look at: pictures as RGB, and the rest as named numbers."""
+"""Any observation as something to look at: pictures as RGB, and numbers as bars or in a grid of plots."""
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from sb3_dreamer.dream.signals import numbers
 from sb3_dreamer.spaces.observations import Entries, channels_last, is_image
 
-_SMALLEST_SIDE = 128
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SMALLEST_SIDE, _PLOT_COLUMNS = 128, 4
 _MOST_BARS, _BAR_HEIGHT, _LABEL_WIDTH, _LONGEST_BAR = 32, 16, 160, 80
 
 
@@ -24,16 +28,6 @@ def pictures(entries: Entries, spaces: Mapping[Hashable, Any]) -> list[np.ndarra
             zoom = math.ceil(_SMALLEST_SIDE / max(rgb.shape[1:3]))
             shown.append(rgb.repeat(zoom, 1).repeat(zoom, 2))
     return shown
-
-
-def numbers(entries: Entries, spaces: Mapping[Hashable, Any]) -> dict[str, np.ndarray]:
-    """Name each number of the other entries (N, ...), giving (N,) for each."""
-    return {
-        f"{'observation' if key is None else key}[{index}]": column.astype(np.float64)
-        for key, space in spaces.items()
-        if not is_image(space)
-        for index, column in enumerate(entries[key].reshape(len(entries[key]), -1).T)
-    }
 
 
 def one_above_another(images: list[np.ndarray]) -> np.ndarray:
@@ -56,3 +50,16 @@ def draw_observation(entries: Entries, spaces: Mapping[Hashable, Any]) -> np.nda
         pen.text((4, top + 2), f"{name}  {value:.3g}", "black")
         pen.rectangle((min(zero, end), top + 2, max(zero, end), top + _BAR_HEIGHT - 3), "steelblue")
     return np.array(image)
+
+
+def plot_grid(titles: list[str]) -> "Figure":
+    """Make a figure with an empty plot for each title."""
+    # This takes a second to import, and pyplot would choose a back end for the user's whole program.
+    from matplotlib.figure import Figure
+
+    columns = min(len(titles), _PLOT_COLUMNS)
+    rows = -(-len(titles) // columns)
+    figure = Figure((max(2.6 * columns, 7.8), 1.9 * rows + 0.7), dpi=100, layout="constrained")
+    for index, title in enumerate(titles, 1):
+        figure.add_subplot(rows, columns, index).set_title(title, fontsize=10, parse_math=False)
+    return figure

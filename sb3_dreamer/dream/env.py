@@ -1,6 +1,7 @@
 """The world model as an env."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,13 +10,12 @@ import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_dreamer.config.validation import Number
-from sb3_dreamer.dream.checks import checked_actions, checked_observations
+from sb3_dreamer.dream.checks import checked_actions, checked_observations, require_dreamer
 from sb3_dreamer.dream.drawing import draw_observation
 from sb3_dreamer.dream.replayed import episode_starts, read_rows, rows_where
 from sb3_dreamer.dream.rollouts import Imagination
 from sb3_dreamer.dream.units import space_with_channels_last, transposed_keys, with_channels_last
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_name
-from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.observations import Entries, subspaces
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _METADATA: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 20}
 _STEPS_IF_UNKNOWN = 1000
 _NO_SEPARATE_ENVS = "A DreamVecEnv is one batch, with no separate envs to reach. Use a DummyVecEnv of DreamEnv."
+_SURVIVAL_AT_MEAN_LIFE = 1 / math.e  # under a steady risk
 _REPLAYED_STARTS = {"first": ("is_first", True), "any": ("is_last", False)}
 
 
@@ -35,7 +36,7 @@ class DreamEnv(gym.Env):
     :param start: ``"first"``: the first state of an episode in replay. ``"any"``: any state in replay. Or an
         observation, or a batch of them to draw from. ``reset(options={"start": ...})`` sets it for one episode
     :param max_episode_steps: The time limit; ``None`` for the longest episode in replay, or 1000 if it has none
-    :param deterministic: Take the mode of each latent, so that only the start is random
+    :param deterministic: Draw only the start. Latents take their modes, and an episode lasts as long as is expected
     :param render_mode: ``"rgb_array"`` draws the observation: its pictures, or else its numbers as bars
     """
 
@@ -61,7 +62,7 @@ class DreamEnv(gym.Env):
         return self._dreams.observation(0), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Predict one step. The episode terminates where the model finds that likelier than not."""
+        """Predict one step. The episode terminates with the probability that the model gives."""
         actions = checked_actions("action", action, self.action_space, ())[None]
         reward, terminated, truncated = (values.item() for values in self._dreams.step(actions, self.np_random))
         return self._dreams.observation(0), reward, terminated, truncated, {}
@@ -156,8 +157,7 @@ class _Dreams:
     def __init__(
         self, model: "Dreamer", count: int, start: Any, limit: int | None, deterministic: bool, render_mode: str | None
     ) -> None:
-        if not isinstance(getattr(model, "policy", None), DreamerPolicy):
-            raise DreamerError(f"model must be a Dreamer, not a {type(model).__name__}. For a file, use Dreamer.load.")
+        require_dreamer(model)
         if render_mode not in (None, "rgb_array"):
             raise DreamerError(f"render_mode must be None or 'rgb_array', not {render_mode!r}.")
         self._model, self._deterministic = model, deterministic
@@ -176,6 +176,9 @@ class _Dreams:
         self._state = model.policy.world_model.rssm.initial(count, model.policy.device)
         self._latest = {key: np.zeros((count, *space.shape), space.dtype) for key, space in self._spaces.items()}
         self._steps, self._was_reset = np.zeros(count, np.int64), False
+        # An episode ends once its chance to have come so far is below a number drawn at its start. That is the same
+        # as a draw at each step, and a fixed number still lets small risks add up.
+        self._survival, self._ends_below = np.ones(count), np.zeros(count)
 
     def restart(self, envs: np.ndarray, rng: np.random.Generator, options: dict[str, Any] | None = None) -> None:
         """Begin new episodes in ``envs``."""
@@ -188,6 +191,8 @@ class _Dreams:
         for key, values in entries.items():
             self._latest[key][envs] = values[-1]
         self._steps[envs], self._was_reset = 0, True
+        self._survival[envs] = 1
+        self._ends_below[envs] = _SURVIVAL_AT_MEAN_LIFE if self._deterministic else rng.random(len(envs))
 
     def step(self, actions: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Give the rewards, and whether each episode terminated and whether it ran out of time."""
@@ -200,7 +205,8 @@ class _Dreams:
             self._latest[key] = self._latest[key].clip(self._spaces[key].low, self._spaces[key].high)
         self._steps += 1
         rewards, continues = imagination.outcomes(self._state)
-        return rewards, continues < 0.5, self._steps >= self._limit
+        self._survival *= continues
+        return rewards, self._survival < self._ends_below, self._steps >= self._limit
 
     def observation(self, envs: int | slice) -> Any:
         """Copy the latest observation out."""

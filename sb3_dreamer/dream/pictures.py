@@ -1,21 +1,26 @@
 """A real episode beside the world model's version of it, as video frames and as plots."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from sb3_dreamer.dream.drawing import numbers, one_above_another, pictures
+from sb3_dreamer.dream.drawing import one_above_another, pictures, plot_grid
 from sb3_dreamer.dream.replayed import Episode
 from sb3_dreamer.dream.rollouts import Imagination
+from sb3_dreamer.dream.signals import Choice, numbers, titles
 from sb3_dreamer.maths.records import State
-from sb3_dreamer.spaces.observations import Entries
+from sb3_dreamer.spaces.observations import Entries, is_image
 
 CONTEXT = 5
-_MOST_PLOTS, _PLOT_COLUMNS = 12, 4
 _HEADER, _GAP = 16, 2
+_STYLES: dict[str, dict[str, Any]] = {
+    "real": dict(label="real", color="k", linewidth=2.5, alpha=0.5),
+    "model": dict(label="model, real actions", color="C1"),
+    "policy": dict(label="policy's dream", color="C0", linestyle="--", linewidth=1),
+}
 
 
 class Comparison:
@@ -29,15 +34,19 @@ class Comparison:
 
     :param context: Observations that the model sees, but at most half of them
     :param horizon: Most steps to predict, or 0 for all. The policy dreams as many even if the real episode terminated
+    :param signals: What to plot beside the reward
     """
 
-    def __init__(self, imagination: Imagination, episode: Episode, context: int, horizon: int = 0) -> None:
+    def __init__(
+        self, imagination: Imagination, episode: Episode, context: int, horizon: int = 0, signals: Choice = None
+    ) -> None:
         self._context = context = min(context, (len(episode.actions) + 1) // 2)
         if horizon and len(episode.actions) > (steps := context - 1 + horizon):
             observations = {key: values[: steps + 1] for key, values in episode.observations.items()}
             episode = Episode(observations, episode.actions[:steps], episode.rewards[:steps], False)
         self._imagination, self._episode = imagination, episode
         self._spaces = imagination.policy.observations.entries
+        self._titles = plotted(signals, self._spaces)
         seen = {key: values[:context, None] for key, values in episode.observations.items()}
         arrivals = np.roll(episode.actions, 1, 0)[:context, None]  # the first is not used
         states = imagination.observe(seen, arrivals, np.arange(context)[:, None] == 0)
@@ -71,7 +80,7 @@ class Comparison:
 
     def panels(self) -> list[np.ndarray]:
         """Give a frame for each step: real, model, error and policy, side by side. With no images there are none."""
-        if not (self._has_decoder and self._imagination.policy.observations.image_shapes):
+        if not (self._imagination.has_decoder and self._imagination.policy.observations.image_shapes):
             return []
         real, model, policy = (one_above_another(pictures(each, self._spaces)) for each in self._observations.values())
         error = np.maximum(real, model) - np.minimum(real, model)
@@ -83,13 +92,13 @@ class Comparison:
         return frames
 
     def plot(self) -> np.ndarray:
-        """Plot the reward and the observation's first numbers against time, as one RGB picture."""
+        """Plot the reward and the signals against time, with the endings marked, as one RGB picture."""
         return self._plot()[0]
 
     def video(self) -> Iterator[np.ndarray]:
         """Yield a frame for each step: the panels, and the plot with a cursor if there are numbers to show."""
         panels = self.panels()
-        if not numbers(self._episode.observations, self._spaces):
+        if not self._titles and panels:
             yield from panels
             return
         plot, axes = self._plot()
@@ -100,46 +109,50 @@ class Comparison:
                 frame[len(plot) - round(axis.bbox.y1) : len(plot) - round(axis.bbox.y0), column] = 0
             yield one_above_another([*panels[step : step + 1], frame])
 
-    @property
-    def _has_decoder(self) -> bool:
-        return self._imagination.policy.architecture.representation == "decoder"
-
     @cached_property
     def _observations(self) -> dict[str, Entries]:
         length = len(self._episode.actions) + 1
-        decoded = {name: self._decode(states[:length]) for name, states in self._states.items() if self._has_decoder}
+        decoded = {name: self._decode(states[:length]) for name, states in self._states.items()}
         return {"real": self._episode.observations, **decoded}
 
     def _decode(self, states: list[State]) -> Entries:
         steps = [self._imagination.decode(state) for state in states]
         return {key: np.concatenate([step[key] for step in steps]) for key in self._spaces}
 
-    def _plot(self) -> tuple[np.ndarray, list[Any]]:
-        # These take a second to import, and pyplot would choose a back end for the user's whole program.
-        from matplotlib.backends.backend_agg import FigureCanvasAgg
-        from matplotlib.figure import Figure
-
+    def _endings(self) -> dict[str, int]:
+        """Give the step by which each version of the episode has more likely terminated than not, if there is one."""
         steps = len(self._episode.actions)
+        endings = {"real": steps} if self._episode.terminated else {}
+        for name, (_, continues) in self._outcomes.items():
+            survival = continues[self._context - 1 : steps].cumprod()
+            if (survival < 0.5).any():
+                endings[name] = self._context + int((survival < 0.5).argmax())
+        return endings
+
+    def _plot(self) -> tuple[np.ndarray, list[Any]]:
+        from matplotlib.backends.backend_agg import FigureCanvasAgg  # slow to import
+
+        steps, shown = len(self._episode.actions), self._titles if self._imagination.has_decoder else {}
         rewards = {"real": self._episode.rewards, **{name: each[0, :steps] for name, each in self._outcomes.items()}}
-        curves = {name: {"reward": np.append(np.nan, values)} for name, values in rewards.items()}
-        if self._has_decoder:
-            for name, entries in self._observations.items():
-                curves[name] |= numbers(entries, self._spaces)
-        titles = list(curves["real"])[:_MOST_PLOTS]
-        columns = min(len(titles), _PLOT_COLUMNS)
-        rows = -(-len(titles) // columns)
-        figure = Figure((max(2.6 * columns, 6), 1.9 * rows + 0.7), dpi=100, layout="constrained")
-        for index, title in enumerate(titles, 1):
-            axis = figure.add_subplot(rows, columns, index, xlim=(0, steps))
-            axis.set_title(title, fontsize=10, parse_math=False)
+        figure, endings = plot_grid(["reward", *shown.values()]), self._endings()
+        for version, style in _STYLES.items():
+            signals = numbers(self._observations[version], self._spaces) if shown else {}
+            curves = [np.append(np.nan, rewards[version]), *(signals[name] for name in shown)]
+            ending = [endings[version]] if version in endings else []
+            for axis, curve in zip(figure.axes, curves, strict=True):
+                axis.plot(curve, marker="X" if ending else "", markevery=ending, markersize=9, **style)
+        for axis in figure.axes:
             axis.axvspan(0, self._context - 1, color="0.9", label="seen")
-            axis.plot(curves["real"][title], "k", linewidth=2.5, alpha=0.5, label="real")
-            axis.plot(curves["model"][title], "C1", label="model, real actions")
-            axis.plot(curves["policy"][title], "C0--", linewidth=1, label="policy's dream")
+            axis.set_xlim(0, steps + 0.03 * steps * bool(endings))
         figure.legend(*axis.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-        figure.supxlabel("step", fontsize=10)
+        figure.supxlabel("step; a cross marks a termination" if endings else "step", fontsize=10)
         (canvas := FigureCanvasAgg(figure)).draw()
         return np.array(canvas.buffer_rgba())[..., :3].copy(), figure.axes
+
+
+def plotted(signals: Choice, spaces: Mapping[Hashable, Any]) -> dict[str, str]:
+    """Check a choice of signals to plot against time, which pictures cannot be, and give their titles."""
+    return titles(signals, {key: space for key, space in spaces.items() if not is_image(space)})
 
 
 def _titled(image: np.ndarray, title: str) -> np.ndarray:

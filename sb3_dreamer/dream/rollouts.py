@@ -18,6 +18,9 @@ from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.spaces.observations import Entries
 from sb3_dreamer.spaces.transfer import to_device
 
+_SMALLEST_DISCOUNT = 0.1  # to divide by; below it the state is all but terminal, and has no future to value
+_NEGLIGIBLE_WEIGHT = 1e-3
+
 
 @dataclass(frozen=True, eq=False)
 class Dream:
@@ -26,6 +29,7 @@ class Dream:
     actions: np.ndarray
     rewards: np.ndarray
     continues: np.ndarray  # the probability that this step did not terminate the episode
+    values: np.ndarray  # the critic's discounted return from here on, if the episode goes on
     latents: np.ndarray
     _observations: Any = field(repr=False)  # or the error that says why there are none
 
@@ -82,13 +86,21 @@ class Imagination:
         def stacked(arrays: Any) -> np.ndarray:
             return np.stack(arrays, 1) if batch else np.concatenate(arrays)
 
+        values = self.values(State(*map(torch.cat, zip(*states, strict=True)))).reshape(len(states), -1)
         try:
             decoded = [with_channels_last(self.decode(state), given.transposed) for state in states]
             predicted = self.policy.observations.join({k: stacked([each[k] for each in decoded]) for k in decoded[0]})
         except DreamerError as no_decoder:
             predicted = DreamerError(*no_decoder.args)
         taken, rewards, continues, latents = map(stacked, zip(*steps, strict=True))
-        return Dream(taken, rewards, continues, latents, predicted)
+        return Dream(taken, rewards, continues, stacked(values), latents, predicted)
+
+    def predict_values(self, observation: Any, state: Any, episode_start: Any) -> np.ndarray:
+        """See ``Dreamer.predict_values``."""
+        _, memory = self.policy.predict(observation, state, episode_start, deterministic=True)
+        values = self.values(self.policy.memory_from_arrays(memory, len(memory[0])).state)
+        _, is_batch = self.policy.observations.as_batch(observation)
+        return values if is_batch else values.squeeze(0)
 
     @torch.no_grad()
     def observe(self, entries: Entries, actions: np.ndarray, is_first: np.ndarray) -> list[State]:
@@ -124,31 +136,51 @@ class Imagination:
         return self.units.reward_to_env(reward, settings.reward_transform), goes_on.cpu().numpy()
 
     @torch.no_grad()
-    def value(self, state: State) -> Tensor:
-        """Give the critic's value (B,) with the agent's standardisation undone, but not ``VecNormalize``'s."""
-        value, rewards = (
-            self.policy.actor_critic.critic.predict(state.features),
-            self.policy.world_model.preprocessor.rewards,
-        )
-        if rewards is None:
-            return value
-        # The critic sums rewards less their centre, so the centre is owed once for each discounted step to come.
-        gamma, terminal_step = self._settings.behavior.gamma, int(rewards.terminal_step)
-        steps, alive = torch.full_like(value, 0 if terminal_step else 1 / max(1 - gamma, 1e-6)), torch.ones_like(value)
-        for _ in range(min(terminal_step, round(5 / max(1 - gamma, 1e-3)))):
-            steps += alive
-            state = self.step(state, self.act(state))
-            alive *= self.policy.world_model.outcomes(state.features, self._settings.world_model)[1]
-        return (rewards.divisor * value + rewards.center * steps).float()
+    def values(self, state: State) -> np.ndarray:
+        """Predict the discounted sum (B,) of the rewards that follow a state, given that it is not terminal."""
+        model = self.policy.world_model
+        value = self.policy.actor_critic.critic.predict(state.features)
+        if self._settings.behavior.value_convention != "future":  # the critic also counts the reward on arrival
+            reward, discount = model.outcomes(state.features, self._settings.world_model)
+            value = (value - reward) / discount.clamp(min=_SMALLEST_DISCOUNT)
+        if (rewards := model.preprocessor.rewards) is not None:
+            # The critic sums rewards less their centre, so the centre is owed once for each step to come.
+            value = rewards.divisor * value.double()
+            if rewards.center:
+                value += rewards.center * self._discounted_steps(state, int(rewards.terminal_step))
+        return self.units.return_to_env(value)
 
     @torch.no_grad()
     def decode(self, state: State) -> Entries:
-        """Predict the observation (B, ...), or raise if there is no decoder."""
-        return self.units.observation_to_env(self.policy.world_model.decode(state))
+        """Predict the observation (B, ...), or raise if there is no decoder. Classes are drawn if latents are."""
+        prediction = self.policy.world_model.decode(state)
+        if self._generator is not None:
+            for name in self.policy.observations.discrete_shapes:  # the Gumbel-max trick
+                prediction[name] -= torch.empty_like(prediction[name]).exponential_(generator=self._generator).log()
+        return self.units.observation_to_env(prediction)
+
+    @property
+    def has_decoder(self) -> bool:
+        """Whether there are observations to predict."""
+        return self.policy.architecture.representation == "decoder"
 
     def require_decoder(self) -> None:
         """Say now, if it is so, that there are no observations to predict."""
         self.decode(self.policy.world_model.rssm.initial(1, self.policy.device))
+
+    def _discounted_steps(self, state: State, terminal_step: int) -> Tensor | float:
+        """Count the steps to come, each discounted, where episodes terminate at ``terminal_step`` or, if 0, never."""
+        if not terminal_step:
+            return 1 / max(1 - self._settings.behavior.gamma, 1e-6)
+        weight = torch.ones_like(state.recurrent[:, 0], dtype=torch.float64)
+        steps = torch.zeros_like(weight)
+        for _ in range(terminal_step):
+            steps += weight
+            state = self.step(state, self.act(state))
+            weight = weight * self.policy.world_model.outcomes(state.features, self._settings.world_model)[1]
+            if weight.max() < _NEGLIGIBLE_WEIGHT:
+                break
+        return steps
 
     def _noise(self, distribution: Any, count: int) -> Tensor | None:
         if self._generator is None:

@@ -50,7 +50,11 @@ class Units:
 
     def reward_to_env(self, reward: Tensor, transform: str) -> np.ndarray:
         """Undo the agent's own scaling, and then ``VecNormalize``."""
-        array = self._policy.world_model.preprocessor.unscale_reward(reward, transform).cpu().numpy()
+        return self.return_to_env(self._policy.world_model.preprocessor.unscale_reward(reward, transform))
+
+    def return_to_env(self, total: Tensor) -> np.ndarray:
+        """Undo ``VecNormalize`` for a sum of rewards, which it scales but never shifts."""
+        array = total.cpu().numpy()
         if self._vec_normalize is not None:
             array = self._vec_normalize.unnormalize_reward(array)
         return array.astype(np.float32)

@@ -2,15 +2,15 @@
 
 import functools
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_dreamer import Dreamer
+from sb3_dreamer.maths.records import State
 from tests.helpers import perturb, tiny
 from tests.tasks import Corridor, Reach
-from tests.test_learning import QUICK
 
 PICTURE = spaces.Box(0, 255, (12, 16, 3), np.uint8)
 MIXED = spaces.Dict(
@@ -29,17 +29,74 @@ SPACE_PAIRS = {
     "mixed": (MIXED, spaces.MultiDiscrete([2, 3])),
 }
 UPDATES = {Reach: 360, Corridor: 120}
+# These agents derive from the published presets, since the recipes' numbers may change.
+NETWORKS = dict(latent="gaussian", cell="normalized_gru", norm="layer", reward_head="symlog", critic_head="symlog")
+NETWORKS |= dict(prior_layers=1, encoder_layers=1, decoder_layers=2, reward_layers=2, head_output_scale=0.01)
 
 
 @functools.cache
-def trained(task, seed=0):
+def trained(task):
     """Learn a task's world model from random actions. Callers must leave the agent as it is."""
     # The policy is of no interest, and one observed number needs a large weight to outweigh the KL.
-    changes = dict(learning_starts=3200, horizon=1, imagination_fraction=0.01, reconstruction_coef=300, reward_coef=300)
-    model = Dreamer("MlpPolicy", make_vec_env(task, 64), seed=seed, **QUICK | changes).learn(3200)
+    settings = dict(learning_starts=3200, horizon=1, imagination_fraction=0.01, replay_critic_coef=0, warmup_updates=20)
+    settings |= dict(reconstruction_coef=300, reward_coef=300, continue_coef=10, discount_in_continue=False)
+    settings |= dict(optimizer="adam", max_grad_norm=100, adaptive_clip=0, kl_prior_coef=0.5, buffer_size=10_000)
+    model = tiny("dreamer-v3", make_vec_env(task, 64, seed=0), policy_kwargs=NETWORKS, **settings).learn(3200)
     for rate, share in [(5e-3, 0.75), (1e-3, 0.25)]:
         model.learning_rate = rate
         model.train(int(share * UPDATES[task]), batch_size=48)
+    return model
+
+
+def plain(env=None, policy_kwargs=None, **changes):
+    """Give an agent whose heads' outputs are their predictions, with nothing between."""
+    settings = dict(discount_in_continue=False, value_convention="future", exploration_noise=0, buffer_size=1000)
+    return tiny("dreamer-v1", env, policy_kwargs=policy_kwargs, **settings | changes)
+
+
+class Walk(gym.Env):
+    """Observes position and time as ``offset + unit * x``. Action 1 steps ahead, and each step pays its number."""
+
+    def __init__(self, length=12, terminates=True, noise=0.0, offset=0.0, unit=1.0):
+        self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (2,), np.float64), spaces.Discrete(2)
+        self.length, self.terminates, self.noise, self.offset, self.unit = length, terminates, noise, offset, unit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.zeros(2)
+        return self.offset + self.unit * self.state, {}
+
+    def step(self, action):
+        self.state += action + self.noise * self.np_random.normal(), 1
+        ended = bool(self.state[1] == self.length)
+        terminated = ended and self.terminates
+        return self.offset + self.unit * self.state, self.state[1], terminated, ended and not terminated, {}
+
+
+def exact(walk, env=None, speed=1.0, noise=None, gamma=0.5):
+    """Give an agent whose networks are replaced by the walk's own rules, or by those of another speed or noise."""
+    model = plain(env or walk, dict(latent_size=2, normalize_observations=True), gamma=gamma)
+    world_model, behavior = model.policy.world_model, model.policy.actor_critic
+    noise = torch.tensor([walk.noise if noise is None else noise, 0])
+    world_model.preprocessor.sensors.center.fill_(walk.offset)
+    world_model.preprocessor.sensors.scale.fill_(100 * walk.unit)
+
+    def imagine_step(state, action, draws):
+        change = torch.stack([speed * action[:, 1], torch.ones(len(action))], -1)
+        return state._replace(stochastic=state.stochastic + change + (0 if draws is None else noise * draws))
+
+    def value(features):
+        times = features[:, -1:].round() + torch.arange(1, 60)
+        return (times * (times <= (walk.length if walk.terminates else np.inf))) @ gamma ** torch.arange(59.0)
+
+    world_model.encoder.forward = lambda scaled: 100 * scaled["vector"]
+    world_model.rssm.observe_step = lambda state, embedding, *_: State(state.recurrent, embedding)
+    world_model.rssm.imagine_step = imagine_step
+    world_model.decoder.forward = lambda state: {"vector": state.stochastic / 100}
+    world_model.reward_head.predict = lambda features: features[:, -1]
+    world_model.continue_head.forward = lambda x: 100 * (walk.length - 0.5 - x[:, -1:] * walk.terminates)
+    behavior.critic.predict = value
+    hold_output(behavior.actor, [0.0, 0.1])  # its mode steps ahead, and its samples do so about half of the time
     return model
 
 

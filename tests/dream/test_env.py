@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_dreamer import DreamEnv, Dreamer, DreamerError, DreamVecEnv
-from tests.dream.helpers import PICTURE, SPACE_PAIRS, hold_output, trained, untrained
+from tests.dream.helpers import PICTURE, SPACE_PAIRS, Walk, exact, hold_output, plain, trained, untrained
 from tests.helpers import rows, tiny
 from tests.tasks import AnySpaces, Corridor, Echo, Reach
 
@@ -36,7 +36,8 @@ def test_an_episode_pays_and_ends_as_the_real_one_would():
 
 @pytest.mark.parametrize(("limit", "steps"), [(None, 8), (3, 3)])
 def test_the_time_limit_is_the_longest_replayed_episode_unless_given(limit, steps):
-    env = DreamEnv(trained(Reach), max_episode_steps=limit)
+    hold_output((model := untrained(Reach())).policy.world_model.continue_head, [50.0])
+    env = DreamEnv(model, max_episode_steps=limit)
     env.reset(seed=0)
     assert [env.step([0.0])[2:4] for _ in range(steps)] == [(False, False)] * (steps - 1) + [(False, True)]
 
@@ -53,6 +54,35 @@ def test_the_batched_form_restarts_only_the_episodes_that_ended():
     observations, _, dones, infos = env.step(np.array([0, 0]))
     assert (observations.tolist(), dones.tolist()) == ([[1, 1], [2, 1]], [False, True])
     assert (infos[1]["terminal_observation"].tolist(), infos[1]["TimeLimit.truncated"]) == ([1, 0], True)
+
+
+def lengths_under_a_steady_risk(risk, **arguments):
+    hold_output((model := plain()).policy.world_model.continue_head, [np.log((1 - risk) / risk)])
+    env = DreamVecEnv(model, 400, start=np.zeros(4), **arguments)
+    env.seed(0)
+    env.reset()
+    dones = np.stack([env.step(np.zeros((400, 1)))[2] for _ in range(100)], 1)
+    return np.concatenate([np.diff(np.flatnonzero(row), prepend=-1)[:3] for row in dones])
+
+
+@pytest.mark.parametrize("risk", [0.2, 0.7])
+def test_each_step_ends_the_episode_with_the_predicted_probability(risk):
+    lengths = lengths_under_a_steady_risk(risk)
+    assert lengths.mean() == pytest.approx(1 / risk, rel=0.1)
+    assert [np.mean(lengths == step) for step in (1, 2)] == pytest.approx([risk, (1 - risk) * risk], abs=0.05)
+
+
+@pytest.mark.parametrize(("risk", "length"), [(0.1, 10), (0.2, 5), (0.9, 1)])
+def test_a_deterministic_episode_lasts_as_long_as_is_expected(risk, length):
+    assert set(lengths_under_a_steady_risk(risk, deterministic=True)) == {length}
+
+
+def test_a_small_change_survives_a_huge_offset():
+    walk = Walk(offset=1e6, unit=1e-3)
+    env = DreamEnv(exact(walk), start=walk.reset()[0])
+    env.reset(seed=0)
+    for action in (1, 0, 1):
+        assert env.step(action)[0] == pytest.approx(walk.step(action)[0], rel=0, abs=1e-8)
 
 
 def test_ppo_learns_the_real_task_inside_the_dream():
@@ -143,8 +173,7 @@ def test_bad_input_names_the_fix():
 
 def test_normalised_values_are_not_clipped_to_the_raw_bounds(tmp_path):
     env = VecNormalize(DummyVecEnv([lambda: AnySpaces(spaces.Box(0, 100, (1,)), spaces.Discrete(2))]))
-    model = tiny(env=env, policy_kwargs={"symlog_observations": True})
-    hold_output(model.policy.world_model.decoder.mlp, [-np.log(2)])  # the symlog of -1
+    hold_output((model := plain(env)).policy.world_model.decoder, [-1.0])
     model.save(tmp_path / "agent")
     dream = DreamEnv(Dreamer.load(tmp_path / "agent"), start=np.zeros(1))
     dream.reset()

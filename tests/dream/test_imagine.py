@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_dreamer import Dreamer, DreamerError
 from sb3_dreamer.dream.units import Units
-from tests.dream.helpers import MIXED, PICTURE, SPACE_PAIRS, hold_output, trained, untrained
+from tests.dream.helpers import MIXED, PICTURE, SPACE_PAIRS, Walk, exact, hold_output, plain, trained, untrained
 from tests.helpers import VERSIONS, perturb, tiny
 from tests.tasks import AnySpaces, Corridor, Echo, Reach
 
@@ -85,7 +85,7 @@ def test_sampling_repeats_by_its_seed_and_uses_no_other_generator(model):
 @pytest.mark.parametrize("in_continue", [False, True])
 def test_symlog_vec_normalize_tanh_and_gamma_are_undone(in_continue):
     env = VecNormalize(DummyVecEnv([Echo]), epsilon=0)
-    model = tiny(
+    model = plain(
         env=env,
         reward_transform="tanh",
         gamma=0.8,
@@ -95,7 +95,7 @@ def test_symlog_vec_normalize_tanh_and_gamma_are_undone(in_continue):
     env.obs_rms.mean[:], env.obs_rms.var[:], env.ret_rms.var = 10, 4, 9
     world_model = model.policy.world_model
     hold_output(world_model.decoder, [math.log(3), -math.log(2), 0, 0])  # the symlog of 2, -1, 0, 0
-    hold_output(world_model.reward_head, [math.log1p(math.tanh(0.5))])
+    hold_output(world_model.reward_head, [math.tanh(0.5)])
     hold_output(world_model.continue_head, [math.log(0.6 / 0.4)])
     dream = model.imagine(np.zeros(4), horizon=1)
     assert dream.observations[0] == pytest.approx([14, 8, 10, 10])
@@ -103,6 +103,22 @@ def test_symlog_vec_normalize_tanh_and_gamma_are_undone(in_continue):
     assert dream.continues == pytest.approx([0.75 if in_continue else 0.6])
     _, state = model.predict(np.full(4, 3.0), deterministic=True)
     assert model.encode(np.full(4, 16.0), None) == pytest.approx(np.concatenate(state[:2], -1), abs=1e-5)
+
+
+def test_float64_sensors_keep_a_change_of_a_billionth():
+    walk = Walk(offset=-1e15, unit=1e6)
+    model, context = exact(walk), walk.offset + walk.unit * np.array([[0.0, 0], [1, 1]])
+    assert model.encode(context, [1])[:, -2:] == pytest.approx(np.array([[0, 0], [1, 1]]), abs=1e-5)
+    dreamt = model.imagine(context, [1], [0, 1]).observations
+    assert (dreamt - walk.offset) / walk.unit == pytest.approx(np.array([[1, 2], [2, 3]]), abs=1e-5)
+
+
+def test_a_sampled_dream_shows_each_class_as_often_as_the_decoder_expects():
+    model = plain(AnySpaces(spaces.Discrete(3), spaces.Discrete(2)))
+    hold_output(model.policy.world_model.decoder, np.log([0.1, 0.7, 0.2]))
+    drawn = model.imagine(np.zeros((500, 1), int), horizon=4, deterministic=False, seed=0).observations
+    assert np.bincount(drawn.ravel()) / drawn.size == pytest.approx([0.1, 0.7, 0.2], abs=0.04)
+    assert model.imagine(0, horizon=2).observations.tolist() == [1, 1]
 
 
 IMAGE_SHAPES = [(12, 16), (3, 12, 16), (2, 12, 16, 3), (2, 3, 12, 16)]

@@ -1,10 +1,10 @@
 import io
-import math
 
 import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from PIL import Image
 from stable_baselines3 import A2C
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -12,18 +12,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sb3_dreamer import DreamCallback, DreamerError
 from sb3_dreamer.dream.pictures import Comparison
 from sb3_dreamer.dream.replayed import Episode, latest_episodes
-from sb3_dreamer.dream.rollouts import Imagination
 from sb3_dreamer.zoo import record
-from tests.dream.helpers import hold_output, trained, untrained
+from tests.dream.helpers import MIXED, Walk, exact, hold_output, plain, trained, untrained
 from tests.helpers import rows, same, tiny, weights
-from tests.tasks import Echo, PixelCorridor, Reach
+from tests.tasks import AnySpaces, Echo, PixelCorridor, Reach
 from tests.zoo.commands import CLOCK, TINY, refusal, run
 
 
-def compare(model, episode, context, horizon=0):
-    return Comparison(
-        Imagination(model.policy, model._trainer.learner.settings, model.env, True, 0), episode, context, horizon
-    )
+def compare(model, episode, context, horizon=0, signals=None):
+    return Comparison(model._imagination(True, 0), episode, context, horizon, signals)
 
 
 def panels(comparison):
@@ -48,8 +45,8 @@ def test_the_open_loop_follows_the_real_actions_and_cannot_see_future_frames():
 
 @pytest.mark.parametrize(("terminated", "imagined"), [(False, 2 + 1 + 0.5), (True, 2 + 1 + 0.5 + 0.25 + 0.125)])
 def test_returns_are_summed_after_the_context(terminated, imagined):
-    model = tiny()
-    hold_output(model.policy.world_model.reward_head, [math.log(3)])  # the symlog of 2
+    model = plain()
+    hold_output(model.policy.world_model.reward_head, [2.0])
     hold_output(model.policy.world_model.continue_head, [0.0])
     episode = Episode({None: np.zeros((5, 4))}, np.zeros((4, 1)), np.array([100, 1, 2, 4]), terminated)
     expected = dict(real_return=7, predicted_return=6, imagined_return=imagined)
@@ -66,6 +63,46 @@ def test_the_plots_curves_are_the_real_ones_and_the_predicted_ones():
     for index, tolerance in enumerate([1e-5, 0.12]):
         assert observations[index] == pytest.approx(positions, abs=tolerance)
         assert rewards[index][1:] == pytest.approx(1 - abs(positions[1:]), abs=tolerance)
+
+
+def plots_of(space, signals=None):
+    model = untrained(AnySpaces(space, spaces.Discrete(2)))
+    (episode,) = latest_episodes(model.replay_buffer, 1, 4)
+    axes = compare(model, episode, 2, signals=signals)._plot()[1]
+    return {axis.get_title(): axis.lines[0].get_ydata() for axis in axes}, episode.observations
+
+
+def test_every_entry_of_a_dict_is_plotted_under_its_key():
+    box = spaces.Box(-1, 1, (20,))
+    plots, _ = plots_of(spaces.Dict(angles=box, height=spaces.Box(0, 1, (1,)), velocity=box))
+    angles, velocities = ([f"{key}[{index}]" for index in range(5)] for key in ("angles", "velocity"))
+    assert list(plots) == ["reward", *angles, "height", *velocities]
+
+
+def test_signals_can_be_chosen_and_named():
+    plots, real = plots_of(MIXED, {"speed[2]": "$\\pitch, in rad/s$", "dials": "knob"})
+    assert list(plots) == ["reward", "$\\pitch, in rad/s$", "knob[0]", "knob[1]"]
+    assert np.array_equal(plots["$\\pitch, in rad/s$"], real["speed"][:, 1, 0])
+    assert np.array_equal(plots["knob[1]"], real["dials"][:, 1])
+    assert list(plots_of(MIXED, ["mode", "count[1]"])[0]) == ["reward", "mode", "count[1]"]
+
+
+@pytest.mark.parametrize(
+    ("signals", "message"),
+    [(["observaton[1]"], r"Did you mean 'observation\[1\]'"), ("a", "a list of names"), (["observation"], "holds 100")],
+)
+def test_a_bad_choice_of_signals_is_refused_before_training(signals, message):
+    model = tiny(env=AnySpaces(spaces.Box(-1, 1, (101,)), spaces.Discrete(2)))
+    with pytest.raises(DreamerError, match=message):
+        model.learn(5, DreamCallback(signals=signals))
+    assert model.num_timesteps == 0
+
+
+@pytest.mark.parametrize(("believed", "terminated", "marks"), [(4, True, [[6], [4], [4]]), (9, False, [[], [], []])])
+def test_real_and_predicted_endings_are_marked(believed, terminated, marks):
+    episode = Episode({None: np.arange(7.0).repeat(2).reshape(7, 2)}, np.ones(6, int), np.zeros(6), terminated)
+    for axis in compare(exact(Walk(believed)), episode, 2)._plot()[1]:
+        assert [line.get_markevery() for line in axis.lines] == marks
 
 
 def test_the_latest_whole_episodes_are_shown_first():
