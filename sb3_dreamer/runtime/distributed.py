@@ -24,6 +24,7 @@ from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.files.atomic import File
 from sb3_dreamer.runtime.interruptions import Interrupted, pending_signal, signals_held
+from sb3_dreamer.runtime.native.recording import unrecorded
 
 T = TypeVar("T")
 Facts = Callable[[], Mapping[str, Any]]  # a function, so that a lone rank never gathers them
@@ -168,9 +169,7 @@ class Ranks:
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the ranks."""
         if self.size > 1:
-            with _answered():
-                for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
-                    work.wait()
+            unrecorded(_sum_over_ranks, tensors)
             torch._foreach_div_(list(tensors), self.size)
 
     def pool(self, tensor: Tensor) -> Tensor:
@@ -178,8 +177,7 @@ class Ranks:
         if self.size == 1:
             return tensor
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        with _answered():
-            dist.all_gather(parts, tensor.contiguous())
+        unrecorded(_gather_from_ranks, [tensor.contiguous(), *parts])
         return torch.cat(parts)
 
     def write_once(self, write: Callable[[], None]) -> None:
@@ -208,6 +206,17 @@ class Ranks:
         with _answered():
             dist.all_reduce(tensor, dist.ReduceOp.MAX, _control_group())
         return tensor.tolist()
+
+
+def _sum_over_ranks(tensors: list[Tensor]) -> None:
+    with _answered():
+        for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+            work.wait()
+
+
+def _gather_from_ranks(own_and_parts: list[Tensor]) -> None:
+    with _answered():
+        dist.all_gather(own_and_parts[1:], own_and_parts[0])
 
 
 def _timeout() -> timedelta:

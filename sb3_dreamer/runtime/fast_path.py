@@ -5,20 +5,23 @@ Both are functions of tensors, which are handed in whole. Nothing here knows or 
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from sb3_dreamer.config.settings import RunSettings
 from sb3_dreamer.policies import ActingFunction, DreamerPolicy
-from sb3_dreamer.runtime.cuda_graph import Graphed
+from sb3_dreamer.runtime.captured import Captured, Recorder
+from sb3_dreamer.runtime.cuda_graph import CudaGraph
+from sb3_dreamer.runtime.native.library import kernels
+from sb3_dreamer.runtime.native.program import Program
 
 Function = Callable[..., Any]
 
 # Compiling costs about as much as this many plain updates. The count is saved, so a resumed run switches where an
 # unbroken one would.
 UPDATES_BEFORE_COMPILING = 50
-_CAPTURES = {"cuda": Graphed}
 
 
 class FastPath:
@@ -71,9 +74,17 @@ class FastPath:
 
     def _capture(self, name: str, function: Function) -> Function:
         if name not in self.captured:
-            wrapper = _CAPTURES.get(self.device.type) if self._compile else None
-            self.captured[name] = function if wrapper is None else wrapper(function, self._policy)
+            self.captured[name] = function
+            if self._compile and (record := self._recorder()) is not None:
+                self.captured[name] = Captured(function, self._policy, record, name == "update", self._compile is True)
         return self.captured[name]
+
+    def _recorder(self) -> Recorder | None:
+        if self.device.type == "cuda":
+            return partial(CudaGraph, self.device)
+        if self.device.type == "cpu" and self.dtype == torch.float32 and (library := kernels()) is not None:
+            return partial(Program, library)
+        return None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "captured": {}}  # they are bound to this policy's memory, not to a copy's

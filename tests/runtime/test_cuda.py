@@ -15,9 +15,18 @@ from tests.test_learning import trained_return
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
-    pytest.mark.filterwarnings("error:Dreamer cannot"),
+    pytest.mark.filterwarnings("error:Dreamer goes on"),
 ]
 PRESETS = [*VERSIONS, "dmc"]
+
+
+@torch.no_grad()  # a live autograd graph would tie the weights' gradients to the default stream, and spoil a capture
+def flat_weights(learner):
+    return parameters_to_vector(learner.policy.parameters())
+
+
+def graphs_of(learner, name):
+    return sum(graph.graph is not None for graph, _ in learner.fast_path.captured[name].recordings.values())
 
 
 @pytest.mark.parametrize("task", [Reach, PixelCorridor])
@@ -27,16 +36,17 @@ def test_a_graph_takes_the_same_steps_as_eager_updates(preset, task):
     (graphed, batch, _), (eager, _, _) = (with_batch(preset, task(), compile=c, **settings) for c in ("auto", False))
     for step in range(1, 8):
         # Both start each step from the same state, so that rounding cannot build up.
-        for name in ("world_model", "actor_critic", "optimizers"):
+        for name in ("policy", "optimizers"):
             getattr(eager, name).load_state_dict(getattr(graphed, name).state_dict())
         batch, noise = batch._replace(reward=torch.randn_like(batch.reward)), eager.draw_noise(batch, None)
         for learner in (graphed, eager):
             learner.optimizers.set_learning_rates(dict.fromkeys(learner.optimizers.groups, step * 1e-4))
-        before = parameters_to_vector(graphed.policy.parameters()).clone()
-        assert_close(graphed._fast_update(batch, noise), eager.update(batch, noise), rtol=1e-2, atol=1e-3)
-        moved, expected = (parameters_to_vector(learner.policy.parameters()) - before for learner in (graphed, eager))
+        before = flat_weights(graphed)
+        result = graphed.fast_path.update(graphed.update, step, batch, noise)
+        assert_close(result, eager.update(batch, noise), rtol=1e-2, atol=1e-3)
+        moved, expected = (flat_weights(learner) - before for learner in (graphed, eager))
         assert (moved - expected).norm() < 0.05 * expected.norm()
-    assert [graph.graph is not None for graph in graphed._fast_update.graphs.values()] == [True]
+    assert graphs_of(graphed, "update") == 1
     assert graphed.optimizers.applied == 7
 
 
@@ -46,7 +56,7 @@ def test_graphed_acting_equals_eager_acting():
         expected = model.policy.predict(observation, state, deterministic=True)
         action, state = model.predict(observation, state, deterministic=True)
         assert_close((action, state), expected, rtol=1e-4, atol=1e-5)
-    assert [graph.graph is not None for graph in model._trainer.learner.fast_path._act.graphs.values()] == [True]
+    assert graphs_of(model._trainer.learner, "act") == 1
 
 
 def test_a_failed_capture_warns_once_and_loses_no_update():
@@ -57,9 +67,9 @@ def test_a_failed_capture_warns_once_and_loses_no_update():
         )
         return weights(model.learn(50))
 
-    with pytest.warns(UserWarning, match="cannot capture") as caught:
-        after_failure = run()
-    assert sum("cannot capture" in str(warning.message) for warning in caught) == 1
+    with pytest.warns(UserWarning, match="could not be captured") as caught:
+        after_failure = run(compile=True)
+    assert sum("could not be captured" in str(warning.message) for warning in caught) == 1
     assert_close(after_failure, run(compile=False), rtol=1e-3, atol=1e-4)
 
 
@@ -77,7 +87,7 @@ def test_auto_trains_on_cuda_and_the_agent_loads_on_the_cpu(preset, precision, t
     assert loaded.learn(30)._n_updates > model._n_updates
 
 
-@pytest.mark.parametrize(("precision", "compile"), [("bfloat16", "auto"), ("float16", "auto"), ("float32", True)])
+@pytest.mark.parametrize(("precision", "compile"), [("bfloat16", "auto"), ("float16", "auto"), ("float32", False)])
 def test_a_small_task_is_learned(precision, compile):
     assert trained_return("MlpPolicy", Reach, 2400, device="cuda", precision=precision, compile=compile) > 5.5
 

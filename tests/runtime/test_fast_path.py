@@ -1,4 +1,5 @@
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sb3_dreamer.runtime import fast_path
-from sb3_dreamer.runtime.cuda_graph import Graphed
+from sb3_dreamer.runtime.cuda_graph import CudaGraph
 from tests.helpers import VERSIONS, same, tiny, weights, with_batch
 
 
@@ -82,7 +83,7 @@ def recorded_graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: graph)
     monkeypatch.setattr(fast_path, "UPDATES_BEFORE_COMPILING", 0)
-    monkeypatch.setattr(fast_path, "_CAPTURES", {"cpu": Graphed})
+    monkeypatch.setattr(fast_path.FastPath, "_recorder", lambda _: partial(CudaGraph, None))
     return monkeypatch
 
 
@@ -90,8 +91,10 @@ def recorded_graphs(monkeypatch):
 def test_replaying_one_recorded_update_trains_exactly_as_running_each(preset, recorded_graphs):
     """So nothing that changes between updates is baked in: no rate, count, setting, shape or address."""
 
-    def run():
-        model = tiny(preset, learning_rate=lambda left: 1e-2 * left, warmup_updates=8, target_update_interval=3)
+    def run(**changes):
+        model = tiny(
+            preset, learning_rate=lambda left: 1e-2 * left, warmup_updates=8, target_update_interval=3, **changes
+        )
         model._trainer.learner.fast_path.captured["act"] = model.policy.act
         return model.learn(50)
 
@@ -103,13 +106,11 @@ def test_replaying_one_recorded_update_trains_exactly_as_running_each(preset, re
         model.learn(24)
 
     graphed = run()
-    assert [
-        len(graph.graph.operations) > 500
-        for graph in graphed._trainer.learner.fast_path.captured["update"].graphs.values()
-    ] == [True]
+    ((graph, _),) = graphed._trainer.learner.fast_path.captured["update"].recordings.values()
+    assert len(graph.graph.operations) > 500
     disturb(graphed)
     recorded_graphs.undo()
-    eager = run()
+    eager = run(compile=False)
     disturb(eager)
     assert_close(graphed.get_parameters(), eager.get_parameters(), rtol=0, atol=0)
 
@@ -125,7 +126,7 @@ def test_a_capture_that_fails_midway_warns_once_and_leaves_the_weights_untouched
         if torch._C._len_torch_dispatch_stack():
             raise RuntimeError("operation not permitted when stream is capturing")
 
-    with pytest.warns(UserWarning, match="cannot capture.*not permitted") as caught:
+    with pytest.warns(UserWarning, match="could not be captured.*not permitted") as caught:
         after_failure = run()
     recorded_graphs.undo()
     assert len(caught) == 1

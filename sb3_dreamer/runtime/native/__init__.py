@@ -1,0 +1,1 @@
+"""A CUDA graph's counterpart for a CPU: record a function's tensor operations once, and replay them from C++."""
