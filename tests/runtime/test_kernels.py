@@ -76,8 +76,22 @@ def test_elementwise_operations_broadcast_over_any_layout(name):
 
 @pytest.mark.parametrize(
     "function",
-    [torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.sigmoid, torch.sqrt, F.softplus, F.elu, F.relu]
-    + [lambda x: x.clamp(-1, 1), lambda x: x.nan_to_num(1, 2, 3), torch.isfinite, lambda x: x[:, None].softmax(-1)],
+    [
+        torch.exp,
+        torch.expm1,
+        torch.log,
+        torch.log1p,
+        torch.tanh,
+        torch.sigmoid,
+        torch.sqrt,
+        F.softplus,
+        F.elu,
+        F.relu,
+        lambda x: x.clamp(-1, 1),
+        lambda x: x.nan_to_num(1, 2, 3),
+        torch.isfinite,
+        lambda x: x[:, None].softmax(-1),
+    ],
 )
 def test_functions_are_accurate_at_the_edges_and_pass_nan_on(function):
     x = torch.cat([torch.tensor(EDGES), -torch.tensor(EDGES), torch.linspace(-30, 30, 2001)])
@@ -198,8 +212,14 @@ def test_recording_changes_nothing_and_each_run_changes_it_once():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: torch.from_numpy(x.numpy() + 1), torch.rand_like]
-    + [lambda x: x * x.tolist()[0], lambda x: x + 1 if x.sum() > 0 else x],
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: torch.from_numpy(x.numpy() + 1),
+        torch.rand_like,
+        lambda x: x * x.tolist()[0],
+        lambda x: x + 1 if x.sum() > 0 else x,
+    ],
 )
 def test_what_depends_on_values_or_chance_is_refused(function):
     with pytest.raises(NotRecordable):

@@ -34,6 +34,8 @@ def test_an_update_gives_the_losses_gradients_and_weights_of_the_plain_modules(p
     settings = dict(batch_size=3, batch_length=5, warmup_updates=0, policy_kwargs=ODD, **changes)
     (fast, batch, _), (plain, _, _) = (with_batch(preset, task(), compile=c, **settings) for c in (True, False))
     perturb(fast.policy)
+    for bias in (bias for bias in fast.policy.parameters() if bias.shape == (255,)):
+        bias.data -= (torch.arange(255) - 127).abs()  # as after training; at the start, a two-hot mean is all rounding
     for step in range(1, 4):
         for name in ("policy", "optimizers"):  # so that rounding cannot build up
             getattr(plain, name).load_state_dict(getattr(fast, name).state_dict())
