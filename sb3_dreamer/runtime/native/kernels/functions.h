@@ -39,11 +39,12 @@ INLINE float exponential(float x) {
 
 // ln x = n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is within a factor sqrt(2) of 1.
 INLINE float logarithm(float x) {
-    const unsigned bits = bits_as<unsigned>(x);
+    const bool is_denormal = x < 1.17549435e-38f;
+    const unsigned bits = bits_as<unsigned>(is_denormal ? x * 8388608.f : x);
     const int n = int(bits - 0x3f3504f3u) >> 23;
     const float m = bits_as<float>(bits - (unsigned(n) << 23)), s = (m - 1) / (m + 1), square = s * s;
     const float series = 2 * s * (1 + square * (1.f / 3 + square * (1.f / 5 + square * (1.f / 7 + square * (1.f / 9)))));
-    const float result = n * 0.693147181f + series;
+    const float result = (n - (is_denormal ? 23.f : 0.f)) * 0.693147181f + series;
     return (x > 0) & (x < INFINITE) ? result : x == 0 ? -INFINITE : x < 0 ? __builtin_nanf("") : x;
 }
 

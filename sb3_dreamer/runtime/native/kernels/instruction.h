@@ -46,15 +46,6 @@ inline T smaller(T a, T b) {
 
 extern "C" const Index lanes = LANES;
 
-// On x86, numbers below 1e-38 take many times as long, and a saturated head's gradients are full of them.
-struct TinyNumbersAreZero {
-#ifdef __SSE2__
-    const unsigned before = __builtin_ia32_stmxcsr();
-    TinyNumbersAreZero() { __builtin_ia32_ldmxcsr(before | 0x8040); }
-    ~TinyNumbersAreZero() { __builtin_ia32_ldmxcsr(before); }
-#endif
-};
-
 #ifdef _OPENMP
 #include <omp.h>
 #include <sched.h>
@@ -81,7 +72,6 @@ class Team {
     }
 
     void help(Index part) {
-        [[maybe_unused]] TinyNumbersAreZero mode;
         for (Index seen = 0, spins = 1, number; (number = offered.get()) >= 0; ++spins) {
             if (number != seen && part < parts_of(number)) try_part(number, part), spins = 1;
             seen = number;
@@ -116,7 +106,6 @@ class Team {
 #endif
 
 extern "C" void run(const Instruction* list, Index count, Index threads) {
-    [[maybe_unused]] TinyNumbersAreZero mode;
 #ifdef _OPENMP
     if (threads > 1) {
         threads = smaller(threads, Team::MOST_THREADS);

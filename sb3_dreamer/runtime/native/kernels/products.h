@@ -61,8 +61,18 @@ void tile(const Matrix& result, const Matrix& left, const Vector* panel, const M
         for (Index j = 0; j < columns; ++j) result.at(row, j) = spilled[row][j] + (addend.data ? addend.at(row, j) : 0);
 }
 
+// On x86, numbers below 1e-38 take many times as long, and a saturated head's gradients are full of them.
+struct TinyNumbersAreZero {
+#ifdef __SSE2__
+    const unsigned before = __builtin_ia32_stmxcsr();
+    TinyNumbersAreZero() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~TinyNumbersAreZero() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
 // Operands: the result, the left side, the panels, and the addend if there is one.
 KERNEL(product) {
+    [[maybe_unused]] const TinyNumbersAreZero mode;
     const Index rows = op.size[1], columns = op.size[2], depth = op.size[3];
     const Index panels = (columns + PANEL - 1) / PANEL, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
     // With few rows, reading the weights is the cost, so each thread takes some columns and reads only their weights.
