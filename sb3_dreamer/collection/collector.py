@@ -93,16 +93,17 @@ class Collector:
         entries = self.policy.observations.split(observation)
         # The model observes during the random steps too: their rows need latents.
         latent_noise, action_noise = self.policy.draw_noise(self.n_envs, self._generator)
-        if is_correlated := self.noise_span > 1 and isinstance(actions, BoxActions):
-            normal = self._next_correlated_noise()
-            action_noise = self.policy.actor_critic.distribution.noise_from_normal(normal).to(self.policy.device)
+        distribution = self.policy.actor_critic.distribution
+        if is_correlated := self.noise_span > 1:
+            normal = self._next_correlated_noise(distribution.noise_size).to(self.policy.device)
+            action_noise = distribution.noise_from_normal(normal)
         memory = self.policy.step(
             entries, self._memory, self._is_first, latent_noise, action_noise, choice.by_explorer, act
         )
         if not choice.random:
             stored = actions.to_stored(memory.action)
         elif is_correlated:
-            stored = actions.to_stored(2 * torch.special.ndtr(normal) - 1)
+            stored = actions.to_stored(distribution.random_action(torch.special.ndtr(normal)))
         else:
             stored = actions.random(self.n_envs, self._rng)
         if choice.noise and not choice.random:
@@ -113,9 +114,9 @@ class Collector:
         self._memory = memory
         return actions.to_env(stored), stored
 
-    def _next_correlated_noise(self) -> torch.Tensor:
-        """Give standard normal noise (n_envs, A) that is pink: a sum of parts that last 1, 2, 4, ... steps."""
-        shape = (self.noise_span.bit_length(), self.n_envs, self.policy.actions.size)
+    def _next_correlated_noise(self, size: int) -> torch.Tensor:
+        """Give standard normal noise (n_envs, size) that is pink: a sum of parts that last 1, 2, 4, ... steps."""
+        shape = (self.noise_span.bit_length(), self.n_envs, size)
         fresh = self._rng.standard_normal(shape, np.float32)
         kept = 1 - np.float32(0.5) ** np.arange(shape[0], dtype=np.float32)[:, None, None]
         self.noise = kept * self.noise + np.sqrt(1 - kept**2) * fresh if self.noise.shape == shape else fresh

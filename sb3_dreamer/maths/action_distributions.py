@@ -33,6 +33,10 @@ class ActionDistribution(nn.Module, ABC):
         """Turn standard normal numbers into such noise."""
         return torch.special.ndtr(normal)
 
+    def random_action(self, uniform: Tensor) -> Tensor:
+        """Turn numbers in [0, 1), (..., noise_size), into an action, with every action as likely as any other."""
+        return 2 * uniform - 1
+
     @abstractmethod
     def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
         """Sample (..., A) with a gradient to ``output``, or take the mode if ``noise`` is ``None``."""
@@ -171,6 +175,9 @@ class Categorical(ActionDistribution):
         """Read the actor's output as (..., K, V) probabilities."""
         logits = output.unflatten(-1, self.possible.shape).where(self.possible, -math.inf)
         return torch.lerp(logits.softmax(-2), self.uniform, self.unimix)
+
+    def random_action(self, uniform: Tensor) -> Tensor:
+        return self.draw(uniform.new_zeros(*uniform.shape[:-1], self.input_size), uniform)
 
     def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
         return categorical.sample(self.probs(output), noise)
