@@ -1,6 +1,7 @@
-"""Time this package against SheepRL and TorchRL, on the same models, batches, precision and threads.
+"""Time this package against SheepRL, TorchRL and an earlier release, on the same models, batches and threads.
 
-The peers are installed from PyPI into an environment of their own. Each contender runs in its own process, and they
+The peers are installed into an environment of their own, and the release is taken from the git history.
+Each contender runs in its own process, and they
 take turns, one update at a time, so that a busy moment on the machine slows them all alike.
 """
 
@@ -8,6 +9,7 @@ import argparse
 import json
 import os
 import select
+import shutil
 import signal
 import statistics
 import subprocess
@@ -23,25 +25,27 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from benchmarks.contenders.workloads import WORKLOADS
+from benchmarks.contenders.workloads import RECIPES, RELEASE, WORKLOADS
 from benchmarks.tables import command_line, markdown, publish
 
 HERE = Path(__file__).resolve().parent
 OURS = "sb3_dreamer"
 PEERS = {"sheeprl": "0.8.4", "torchrl": "0.15.0"}
 MODES = {
-    OURS: ["eager", "graphs", "compiled"],
+    OURS: ["eager", "compiled"],
     "sheeprl": ["eager", "compiled"],
     "torchrl": ["eager", "step", "compiled"],
 }
+RECIPE_MODES = {RELEASE: ["default"], OURS: ["eager", "compiled", "today's recipe"]}
 WARM_UP_UPDATES = 4
 HEADER = [
     "Workload",
     "Library",
     "Mode",
     "Parameters",
-    "Update, s (quartiles)",
+    "Update, ms (quartiles)",
     "Acting, ms",
+    "Env steps/s",
     "Start, s",
     "First update, s",
     "Peak MB",
@@ -58,6 +62,7 @@ class Worker:
     figures: dict[str, Any] = field(default_factory=dict)
     updates: list[float] = field(default_factory=list)
     actions: list[float] = field(default_factory=list)
+    steps_per_second: list[float | None] = field(default_factory=list)
 
     def ask(self, command: str, patience: float | None = None) -> Any:
         """Send a command and wait for its answer."""
@@ -75,15 +80,16 @@ class Worker:
 @contextmanager
 def started(library: str, mode: str, workload: str, cache: str, options: argparse.Namespace) -> Iterator[Worker]:
     """Start a contender and warm it up, with ``cache`` as the compiler's cache. End it and its compilers after."""
-    python = sys.executable if library == OURS else options.peers / "bin" / "python"
-    settings = [library, workload, mode, options.device, options.precision, str(options.threads)]
+    python = options.peers / "bin" / "python" if library in PEERS else sys.executable
+    settings = [library, workload, mode, options.device, options.precision, str(options.threads), cache]
+    source = Path(cache, RELEASE) if library == RELEASE else HERE.parent
     began = time.perf_counter()
     with subprocess.Popen(
         [python, HERE / "contenders" / "worker.py", *settings],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=None if options.verbose else subprocess.DEVNULL,
-        env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache},
+        env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, "TORCH_HOME": cache, "PYTHONPATH": str(source)},
         text=True,
         start_new_session=True,
     ) as process:
@@ -109,7 +115,7 @@ def install_peers(folder: Path) -> None:
 
 
 def matrix_rate(options: argparse.Namespace) -> float:
-    """Measure the operations per second of a 1024 x 256 x 256 product, by the fastest route that we have."""
+    """Measure the operations per second of a 1024 x 256 x 256 product, in PyTorch."""
     sides = (1024, 256) if options.device == "cpu" else (8192, 8192)
     x = torch.randn(sides, device=options.device, dtype=getattr(torch, options.precision))
     timings = []
@@ -123,9 +129,7 @@ def matrix_rate(options: argparse.Namespace) -> float:
 def contenders(workload: str, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     """List each library in each mode that applies and is not skipped."""
     skipped = {*options.skip, "v1-state:torchrl:compiled", "v1-pixels:torchrl:compiled"}  # its trainer is V3's
-    if options.device == "cpu":
-        skipped.add(f"{OURS}:graphs")
-    for library, modes in MODES.items():
+    for library, modes in (RECIPE_MODES if workload in RECIPES else MODES).items():
         yield from ((library, m) for m in modes if not {f"{library}:{m}", f"{workload}:{library}:{m}"} & skipped)
 
 
@@ -136,7 +140,11 @@ def run_workload(workload: str, options: argparse.Namespace) -> tuple[list[list[
         # We always compile from nothing. The peers, some of which take very long, keep their cache between runs.
         our_cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         for library, mode in contenders(workload, options):
-            cache = our_cache if library == OURS else str(options.peers / "compiled")
+            cache = str(options.peers / "compiled") if library in PEERS else our_cache
+            if library == RELEASE:
+                archive = Path(cache, f"{RELEASE}.zip")
+                subprocess.run(["git", "archive", "-o", archive, RELEASE, OURS], cwd=HERE.parent, check=True)
+                shutil.unpack_archive(archive, archive.with_suffix(""))
             try:
                 workers.append(stack.enter_context(started(library, mode, workload, cache, options)))
             except (TimeoutError, ChildProcessError) as error:
@@ -145,20 +153,21 @@ def run_workload(workload: str, options: argparse.Namespace) -> tuple[list[list[
             if (library, mode) == (OURS, "compiled"):
                 with started(library, mode, workload, cache, options) as again:
                     start, first = again.figures["start"], again.figures["first"]
-                notes.append(f"With a warm cache, we start in {start:.0f} s and first update in {first:.0f} s.")
+                notes.append(f"With a warm cache, we start in {start:.0f} s and first update in {first:.1f} s.")
         rates = []
         for _ in range(options.rounds):
             for worker in workers:
                 worker.updates.append(worker.ask("update"))
                 worker.actions.append(worker.ask("act"))
+                worker.steps_per_second.append(worker.ask("learn"))
             rates.append(matrix_rate(options))
         for worker in workers:
             worker.figures["memory"] = worker.ask("memory")
-        ours = [worker for worker in workers if worker.library == OURS]
+        ours = [worker for worker in workers if worker.library == OURS and worker.mode in MODES[OURS]]
         if ours and (flops := ours[0].ask("flops")):
             rate, seconds = statistics.median(rates), min(statistics.median(worker.updates) for worker in ours)
             share = flops / seconds / rate
-            notes.append(f"We do {flops / 1e9:.0f} GFLOP an update, at {share:.0%} of {rate / 1e9:.0f} GFLOP/s.")
+            notes.append(f"We do {flops / 1e9:.3g} GFLOP an update, at {share:.0%} of {rate / 1e9:.0f} GFLOP/s.")
     return [[workload, *row(worker)] for worker in workers], notes
 
 
@@ -170,8 +179,9 @@ def row(worker: Worker) -> list[str]:
         f"**{OURS}**" if worker.library == OURS else worker.library,
         worker.mode,
         f"{figures['parameters']:,}",
-        f"{median:.3f} ({low:.3f} to {high:.3f})",
+        f"{median * 1e3:.0f} ({low * 1e3:.0f} to {high * 1e3:.0f})",
         f"{statistics.median(worker.actions) * 1e3:.2f}",
+        f"{statistics.median(rates):.0f}" if (rates := list(filter(None, worker.steps_per_second))) else "",
         *(f"{value:.0f}" for value in (figures["start"], figures["first"], figures["memory"] / 1e6)),
     ]
 
@@ -179,7 +189,7 @@ def row(worker: Worker) -> list[str]:
 def main() -> None:
     """Run the command."""
     parser = command_line(__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=[*RECIPES, *WORKLOADS], default=[*RECIPES, *WORKLOADS])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--threads", type=int, default=2)
@@ -190,13 +200,15 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="show what the contenders print")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    install_peers(options.peers)
+    if any(library in PEERS for workload in options.workloads for library, _ in contenders(workload, options)):
+        install_peers(options.peers)
     rows, remarks = [], ""
     for workload in options.workloads:
         print(f"Timing {workload}", flush=True)
         its_rows, notes = run_workload(workload, options)
         rows, remarks = rows + its_rows, remarks + (f"- {workload}: {' '.join(notes)}\n" if notes else "")
-    publish(f"speed-{options.device}", f"{markdown(HEADER, rows)}\n{remarks}", options.keep, options.device)
+    name = f"speed-cpu-threads{options.threads}" if options.device == "cpu" else "speed-cuda"
+    publish(name, f"{markdown(HEADER, rows)}\n{remarks}", options.keep, options.device)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -30,12 +31,18 @@ def command_line(description: str | None) -> argparse.ArgumentParser:
 
 def processor() -> str:
     """Name the CPU, with the vector instructions that PyTorch uses on it, or else with its generation."""
-    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
-    instructions, facts = torch.backends.cpu.get_cpu_capability(), Path("/proc/cpuinfo")
-    family = re.search(r"cpu family\s*: (\d+)", facts.read_text()) if facts.exists() else None
+    facts = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    name = model[1] if (model := re.search(r"model name\s*: (.+)", facts)) else platform.processor()
+    instructions, family = torch.backends.cpu.get_cpu_capability(), re.search(r"cpu family\s*: (\d+)", facts)
     if name == "AMD EPYC" and family and (generation := _EPYC_GENERATIONS.get((int(family[1]), instructions))):
         return f"AMD Zen {generation}"
     return f"{name} ({instructions})"
+
+
+def commit() -> str:
+    """Name the commit that is checked out."""
+    asked = subprocess.run(["git", "rev-parse", "--short=7", "HEAD"], cwd=ROOT, capture_output=True, text=True)
+    return asked.stdout.strip() or "unknown"
 
 
 def markdown(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
@@ -49,7 +56,8 @@ def publish(name: str, table: str, keep: bool, device: str = "cpu") -> None:
     module = f"benchmarks.{Path(sys.argv[0]).stem}"
     command = shlex.join(["python", "-m", module, *(word for word in sys.argv[1:] if word != "--keep")])
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{os.cpu_count()} cores of {processor()}"
-    print(text := f"{table}\nFrom `{command}`, on {hardware}, with PyTorch {torch.__version__}.\n", flush=True)
+    text = f"{table}\nFrom `{command}`, on {hardware}, with PyTorch {torch.__version__}, at commit {commit()}.\n"
+    print(text, flush=True)
     if keep:
         (FOLDER / f"{name}.md").write_text(text, encoding="utf-8")
         for page in DOCS.glob("*.md"):

@@ -1,5 +1,6 @@
 """This package, through its public interface. Unlike the peers', its update includes sampling from replay."""
 
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -7,7 +8,7 @@ import numpy as np
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import ACTIONS, BATCH_SIZE, HORIZON, Contender, Setup
 
-from sb3_dreamer import Dreamer
+from sb3_dreamer import Dreamer, make_env
 
 
 class Noise(gym.Env):
@@ -33,12 +34,29 @@ def build(setup: Setup) -> Contender:
         batch_length=workload.batch_length,
         horizon=HORIZON,
         train_ratio=0,
-        compile={"eager": False, "graphs": "auto", "compiled": True}[setup.mode],
+        compile=setup.mode != "eager",
         precision=setup.precision,
         device=setup.device,
     )
-    model = Dreamer(f"dreamer-v{workload.version}", Noise(space), **arguments).learn(1000)
-    observation, state = space.sample(), None
+    return _contender(Dreamer(f"dreamer-v{workload.version}", Noise(space), **arguments).learn(1000), setup.mode)
+
+
+def build_recipe(preset: str, mode: str, device: str, scratch: Path) -> Contender:
+    """Put an agent on walker-walk. The release goes first, and saves the agent that the modes of this commit load."""
+    env = make_env("dm_control/walker-walk-v0", **(dict(pixels=True, fast_render=True) if "vision" in preset else {}))
+    arguments: dict[str, Any] = dict(device=device) | ({} if mode == "default" else dict(compile=mode != "eager"))
+    if mode in ("default", "today's recipe"):
+        model = Dreamer(preset, env, **arguments)
+    else:
+        model = Dreamer.load(scratch / "agent.zip", env, **arguments)
+    if mode == "default":
+        model.save(scratch / "agent.zip")
+    contender = _contender(model.learn(model.learning_starts), mode)
+    return contender._replace(learn=lambda steps: model.learn(steps, reset_num_timesteps=False))
+
+
+def _contender(model: Dreamer, mode: str) -> Contender:
+    observation, state = model.observation_space.sample(), None
 
     def act() -> None:
         nonlocal state
@@ -50,4 +68,4 @@ def build(setup: Setup) -> Contender:
         return counter.get_total_flops()
 
     parameters = [parameter for parameter in model.policy.parameters() if parameter.requires_grad]
-    return Contender(parameters, lambda: model.train(1), act, count_flops if setup.mode == "eager" else None)
+    return Contender(parameters, lambda: model.train(1), act, count_flops if mode == "eager" else None)

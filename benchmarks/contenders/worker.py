@@ -1,6 +1,6 @@
 """One contender in a process of its own. It answers each line of standard input with one line of JSON.
 
-python worker.py LIBRARY WORKLOAD MODE DEVICE PRECISION THREADS
+python worker.py LIBRARY WORKLOAD MODE DEVICE PRECISION THREADS SCRATCH_FOLDER
 """
 
 import importlib
@@ -14,18 +14,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import WORKLOADS, Setup
+from workloads import RECIPES, WORKLOADS, Setup
+
+LEARNING_STEPS = 64
 
 
 def main() -> None:
     """Build the contender, and serve timings until the input ends."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints must not be taken for an answer
-    library, workload, mode, device, precision, threads = sys.argv[1:]
+    library, workload, mode, device, precision, threads, scratch = sys.argv[1:]
     torch.set_num_threads(int(threads))
     torch.manual_seed(0)
-    setup = Setup(WORKLOADS[workload], mode, device, precision)
-    contender = importlib.import_module(f"with_{library}").build(setup)
+    if workload in RECIPES:
+        contender = importlib.import_module("with_sb3_dreamer").build_recipe(workload, mode, device, Path(scratch))
+    else:
+        contender = importlib.import_module(f"with_{library}").build(
+            Setup(WORKLOADS[workload], mode, device, precision)
+        )
 
     def seconds(work: Callable[[], Any]) -> float:
         started = time.perf_counter()
@@ -44,6 +50,7 @@ def main() -> None:
         "parameters": lambda: sum(parameter.numel() for parameter in contender.parameters),
         "update": lambda: seconds(contender.update),
         "act": lambda: statistics.median(seconds(contender.act) for _ in range(100)),
+        "learn": lambda: contender.learn and LEARNING_STEPS / seconds(lambda: contender.learn(LEARNING_STEPS)),
         "memory": peak_bytes,
         "flops": lambda: contender.count_flops and contender.count_flops(),
     }

@@ -29,6 +29,11 @@ WORKLOADS = {
 }
 
 
+# These are timed on walker-walk against an earlier release, whose networks and settings stay the fixed workload.
+RECIPES = ["dmc", "MlpPolicy", "dmc-vision"]
+RELEASE = "c28ffd4"
+
+
 class Setup(NamedTuple):
     """How to run it."""
 
@@ -45,3 +50,4 @@ class Contender(NamedTuple):
     update: Callable[[], Any]
     act: Callable[[], Any]  # from one NumPy observation to a NumPy action, keeping the recurrent state
     count_flops: Callable[[], int] | None = None
+    learn: Callable[[int], Any] | None = None  # for so many env steps
