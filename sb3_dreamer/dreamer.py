@@ -566,6 +566,21 @@ class Dreamer(OffPolicyAlgorithm):
             return policy.predict(observation, state, episode_start, deterministic)
         return policy.predict_with(self._trainer.acting_function, observation, state, episode_start, deterministic)
 
+    def predict_values(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Give the critic's estimate of the discounted rewards that follow an observation, in their own units.
+
+        :param observation: One observation, or one for each env
+        :param state: The state that :meth:`predict` takes with this observation, or ``None`` to start afresh
+        :param episode_start: True for each env whose episode begins with this observation
+        :return: One value, or one for each env
+        """
+        return self._imagination(True, None).predict_values(observation, state, episode_start)
+
     def encode(
         self, observations: Any, actions: Any, *, deterministic: bool = True, seed: int | None = None
     ) -> np.ndarray:
@@ -597,7 +612,8 @@ class Dreamer(OffPolicyAlgorithm):
         :param horizon: Steps for the policy to take; ``None`` for the agent's own ``horizon``
         :param deterministic: Take the mode of each latent, and of each of the policy's actions
         :param seed: Seed for what is sampled otherwise
-        :return: The ``actions``, and after each the ``observations``, ``rewards``, ``continues`` and ``latents``
+        :return: The ``actions``, and after each the ``observations``, ``rewards``, ``continues``, ``values`` and
+            ``latents``
         """
         return self._imagination(deterministic, seed).imagine(observations, actions, future_actions, horizon)
 

@@ -9,10 +9,6 @@ from tests.dream.helpers import Walk, exact, hold_output, plain, untrained
 from tests.tasks import Echo
 
 
-def predict_values(model, observation, state=None, episode_start=None):
-    return model._imagination(True, None).predict_values(observation, state, episode_start)
-
-
 def test_a_dream_holds_the_value_of_each_state_that_it_reaches():
     model = exact(Walk(length=4))
     assert model.imagine([0, 0], horizon=3).values == pytest.approx([2 + 3 / 2 + 4 / 4, 3 + 4 / 2, 4])
@@ -24,12 +20,12 @@ def test_an_observation_is_valued_with_the_state_that_predict_takes():
     actions, state = model.predict(observations[0], deterministic=True)
     latents = torch.from_numpy(model.encode(observations.swapaxes(0, 1), actions[:, None])[:, -1])
     critic = model.policy.actor_critic.critic.predict(latents).detach().numpy()
-    remembering, fresh = predict_values(model, observations[1], state), predict_values(model, observations[1])
+    remembering, fresh = model.predict_values(observations[1], state), model.predict_values(observations[1])
     assert remembering == pytest.approx(critic, abs=1e-5)  # no update has fitted a scale yet
     assert (remembering != fresh).all()
-    mixed = predict_values(model, observations[1], state, np.array([True, False, True]))
+    mixed = model.predict_values(observations[1], state, np.array([True, False, True]))
     assert mixed == pytest.approx([fresh[0], remembering[1], fresh[2]])
-    single = predict_values(model, observations[1, 0])
+    single = model.predict_values(observations[1, 0])
     assert (single.shape, single) == ((), pytest.approx(fresh[0], abs=1e-5))
 
 
@@ -43,7 +39,7 @@ def test_the_rewards_scale_and_shift_and_vec_normalize_are_undone(terminal_step,
     hold_output(model.policy.actor_critic.critic, [2.0])
     hold_output(model.policy.world_model.continue_head, [0.0])
     expected = 3 * (10 * 2 + center * steps)
-    assert predict_values(model, np.zeros(4)) == pytest.approx(expected)
+    assert model.predict_values(np.zeros(4)) == pytest.approx(expected)
     assert model.imagine(np.zeros(4), horizon=2).values == pytest.approx([expected] * 2)
 
 
@@ -53,4 +49,4 @@ def test_a_value_never_counts_the_reward_that_was_already_paid(convention):
     hold_output(model.policy.world_model.reward_head, [3.0])
     hold_output(model.policy.world_model.continue_head, [math.log(0.8 / 0.2)])
     hold_output(model.policy.actor_critic.critic, [future if convention == "future" else 3 + 0.5 * 0.8 * future])
-    assert predict_values(model, np.zeros(4)) == pytest.approx(future)
+    assert model.predict_values(np.zeros(4)) == pytest.approx(future)
