@@ -2,61 +2,58 @@
 
 import copy
 import inspect
-import io
 import os
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import (
     GymEnv,
-    MaybeCallback,
-    RolloutReturn,
     Schedule,
-    TrainFreq,
+    TrainFrequencyUnit,
 )
-from stable_baselines3.common.utils import FloatSchedule, configure_logger, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.collection.collector import checked_noise, reset_noise
+from sb3_dreamer.collection.preprocessing import (
+    Preprocessing,
+    describe_preprocessing,
+    describe_vec_normalize,
+    rebuilt_env,
+    warn_of_other_preprocessing,
+)
 from sb3_dreamer.collection.vec_env import as_vec_env, describe_task
 from sb3_dreamer.config.architecture import Exploration, Representation
-from sb3_dreamer.config.changes import Changes
+from sb3_dreamer.config.changes import Changes, refuse_other_networks
 from sb3_dreamer.config.presets import PRESETS
-from sb3_dreamer.config.resolve import resolve, resolve_replay
+from sb3_dreamer.config.resolve import needs_pixels, resolve, resolve_replay
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
-from sb3_dreamer.config.validation import Number
+from sb3_dreamer.config.validation import checked_seed
 from sb3_dreamer.dream.rollouts import Dream, Imagination
+from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
 from sb3_dreamer.files.agent import checked_agent_file
-from sb3_dreamer.files.atomic import File, replacing
+from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.files.migrations import AGENT_FORMAT
-from sb3_dreamer.learning.learner import UpdateRequest, UpdateResult
-from sb3_dreamer.learning.optimizers import Optimizers
-from sb3_dreamer.learning.schedule import checked_train_freq
-from sb3_dreamer.learning.trainer import Trainer, WaitsForLearner
+from sb3_dreamer.files.names import File
+from sb3_dreamer.learning.algorithm import SequenceAlgorithm
+from sb3_dreamer.learning.trainer import Trainer
 from sb3_dreamer.policies import DreamerPolicy
-from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.datasets import read_episodes, write_episodes
 from sb3_dreamer.replay.normalization import Normalization
-from sb3_dreamer.runtime.callback_lists import as_one_callback
 from sb3_dreamer.runtime.devices import choose_device, existing_device
 from sb3_dreamer.runtime.distributed import Ranks
-from sb3_dreamer.runtime.interruptions import interruptible, uninterruptible
-from sb3_dreamer.runtime.randomness import global_generators_kept
+from sb3_dreamer.runtime.interruptions import uninterruptible
+from sb3_dreamer.runtime.randomness import GLOBAL_GENERATORS, SeededWeights, global_generators_kept
+from sb3_dreamer.spaces.transfer import float32_by_default
 
 
-class Dreamer(OffPolicyAlgorithm):
+class Dreamer(SequenceAlgorithm):
     """Dreamer: learns a world model from replay, and trains its policy in that model's imagination.
 
     Papers: https://arxiv.org/abs/1912.01603, https://arxiv.org/abs/2010.02193, https://arxiv.org/abs/2301.04104.
@@ -130,18 +127,6 @@ class Dreamer(OffPolicyAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict.fromkeys(PRESETS, DreamerPolicy)
-    policy: WaitsForLearner[DreamerPolicy] = WaitsForLearner()
-    replay_buffer: WaitsForLearner[SequenceReplayBuffer] = WaitsForLearner()
-    optimizers: WaitsForLearner[Optimizers] = WaitsForLearner()
-    batch_length: int
-    train_freq: TrainFreq  # type: ignore[assignment]
-    train_ratio: float | None
-    actor_learning_rate: float | Schedule | None
-    critic_learning_rate: float | Schedule | None
-    exploration_noise: float | Schedule
-    compile: bool | Literal["auto"]
-    _budget: int
-    _rate_ratios: dict[str, float]
 
     def __init__(
         self,
@@ -219,6 +204,8 @@ class Dreamer(OffPolicyAlgorithm):
             raise DreamerError(f"policy must be a preset's name or a DreamerPolicy class, not {policy!r}.")
         if env is None and _init_setup_model:
             raise DreamerError("Dreamer needs an env to take its spaces from. To use a saved agent, call Dreamer.load.")
+        if isinstance(env, str) and needs_pixels(policy):
+            env = make_env(env, pixels=True)
         vec_env = None if env is None else self._wrap_env(env)
         task = None if vec_env is None else describe_task(vec_env)
         resolved = resolve(policy if isinstance(policy, str) else None, arguments, task)
@@ -232,7 +219,7 @@ class Dreamer(OffPolicyAlgorithm):
             tensorboard_log=tensorboard_log,
             verbose=verbose,
             device=choose_device(device),
-            seed=seed,
+            seed=checked_seed(seed),
             support_multi_env=True,
             sde_support=False,
         )
@@ -240,6 +227,7 @@ class Dreamer(OffPolicyAlgorithm):
         vars(self).update(resolved)
         self._format_version = AGENT_FORMAT
         self._ranks = Ranks.current()
+        self._preprocessing = None if vec_env is None else describe_preprocessing(vec_env)
         self._saw_normalized = False  # for when the agent is loaded with no env
         self._progress: dict[str, Any] = {}  # filled in by save(), and emptied after load()
         self._logger = Logger(None, [])  # train() may be called before any learn()
@@ -248,7 +236,43 @@ class Dreamer(OffPolicyAlgorithm):
         if _init_setup_model:
             self._setup_model()
             if buffer_size is not None:  # a preset's size is a ceiling, of which learn() reserves what it can fill
-                self.replay_buffer.reserve()
+                self.replay_buffer.streams.plan()
+
+    def __repr__(self) -> str:
+        """Give the preset, the number of parameters, and the train ratio that the settings come to."""
+        if "_trainer" not in vars(self):
+            return super().__repr__()
+        rows, (frequency, unit) = self.batch_size * self.batch_length, self.train_freq
+        if self.train_ratio is not None or self.gradient_steps < 0:
+            ratio = f"{rows if self.train_ratio is None else self.train_ratio:g}"
+        elif unit == TrainFrequencyUnit.STEP:
+            ratio = f"{rows * self.gradient_steps / (frequency * self._all_envs):g}"
+        else:
+            ratio = f"{rows * self.gradient_steps / frequency:g} / episode length"
+        weights = sum(weight.numel() for weight in vars(self)["policy"].parameters() if weight.requires_grad)
+        preset = vars(self)["_preset"] or self.policy_class.__name__
+        return f"{type(self).__name__}({preset}, {weights:,} trainable parameters, train_ratio {ratio})"
+
+    def set_env(self, env: GymEnv | str, force_reset: bool = True) -> None:
+        """Train in another env from now on, as in SB3. An id is built with the agent's own preprocessing.
+
+        :param env: An env, a VecEnv or an id
+        :param force_reset: Reset it before training
+        """
+        before = self._present_preprocessing()
+        super().set_env(rebuilt_env(env, before) if isinstance(env, str) else env, force_reset)
+        self._adopt_preprocessing(before)
+
+    def _adopt_preprocessing(self, before: Preprocessing | None) -> None:
+        if self.env is not None:
+            self._preprocessing = describe_preprocessing(self.env)
+            warn_of_other_preprocessing(before or self._preprocessing, self._preprocessing)
+
+    def _present_preprocessing(self) -> Preprocessing | None:
+        """Only ``VecNormalize`` changes, and the env's workers may be gone by now, so they are not asked again."""
+        if self.env is None or self._preprocessing is None:
+            return self._preprocessing
+        return {**self._preprocessing, "vec_normalize": describe_vec_normalize(self.env)}
 
     @staticmethod
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -258,10 +282,13 @@ class Dreamer(OffPolicyAlgorithm):
         progress, self._progress = self._progress, {}
         if self._last_obs is not None and (len(progress["acting"][0]) != self.n_envs or not self._ranks.leads):
             self._last_obs = None
+        self.seed = checked_seed(self.seed)
         seed = self._ranks.own_seed(self.seed, self.n_envs)
         if self._last_obs is None or self.env is None:  # seeding would change the next episodes of a live env
-            super().set_random_seed(seed)
-        self.policy = self.policy_class(self.observation_space, self.action_space, None, **self.policy_kwargs)  # type: ignore[assignment]
+            with GLOBAL_GENERATORS:
+                super().set_random_seed(seed)
+        with SeededWeights(seed):
+            self.policy = self.policy_class(self.observation_space, self.action_space, None, **self.policy_kwargs)  # type: ignore[assignment]
         self.policy.to(self.device)
         self._trainer = Trainer(self.policy, Settings.pick(vars(self)), self.n_envs, self._ranks)
         self.optimizers = self._trainer.learner.optimizers
@@ -274,277 +301,16 @@ class Dreamer(OffPolicyAlgorithm):
         self._setup_lr_schedule()
         self._apply_settings()
 
-    def _setup_replay(self) -> None:
-        earlier = vars(self).get("replay_buffer")  # by save(include=["replay_buffer"]), say
-        options, run = dict(self.replay_buffer_kwargs), self._trainer.settings.run
-        latent_size = self.policy.world_model.rssm.packed_size if options.pop("store_latents") else 0
-        spaces = self.observation_space, self.action_space
-        self.replay_buffer = SequenceReplayBuffer(
-            run.buffer_size // self._ranks.size,
-            *spaces,
-            self.device,
-            self.n_envs,
-            batch_length=run.batch_length,
-            latent_size=latent_size,
-            **options,
-        )
-        self.replay_buffer.rng = self._trainer.randomness.replay
-        if earlier is not None:
-            earlier.save(file := io.BytesIO())
-            self.replay_buffer.load(file)
-
-    def _apply_settings(self) -> None:
-        """Check the attributes, which ``load`` or the user may have changed, and put them into effect."""
-        settings, before = Settings.pick(vars(self)), self._trainer.settings
-        if settings.run.buffer_size != before.run.buffer_size:
-            raise DreamerError("buffer_size is fixed once replay exists. Pass it to the constructor or to load().")
-        if settings.run.learning_rate != before.run.learning_rate:
-            self._setup_lr_schedule()
-        self.replay_buffer.batch_length = settings.run.batch_length
-        vars(self).update(settings.flat())
-        self.train_freq = checked_train_freq(self.train_freq, self._all_envs)
-        if self.env is not None:
-            self._ranks.check(settings.run)
-        self.action_noise = checked_noise(self.action_noise, self.action_space, self.n_envs)
-        self._trainer.change_settings(settings)
-
-    def _apply_changed_settings(self) -> None:
-        if any(vars(self)[name] != value for name, value in self._trainer.settings.flat().items()):
-            self._apply_settings()
-
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the global generators and the env as SB3 does, and Dreamer's own generators.
 
         :param seed: ``None`` changes nothing
         """
         if seed is not None:
-            seed = self._ranks.own_seed(seed, self.n_envs)
-            super().set_random_seed(seed)
+            seed = self._ranks.own_seed(checked_seed(seed), self.n_envs)
+            with GLOBAL_GENERATORS:
+                super().set_random_seed(seed)
             self._trainer.randomness.seed(seed)
-
-    def learn(
-        self,
-        total_timesteps: int | None = None,
-        callback: MaybeCallback = None,
-        log_interval: int | None = 4,
-        tb_log_name: str = "Dreamer",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """Collect and train.
-
-        :param total_timesteps: Agent steps to take. ``None`` is the preset's budget or, if ``reset_num_timesteps`` is
-            false, what remains of the run that was cut short, or else of that budget
-        :param callback: Called at every step, once that step is in replay
-        :param log_interval: Episodes between log dumps; ``None`` or 0 for none
-        :param tb_log_name: Name of the run in TensorBoard
-        :param reset_num_timesteps: Count from 0 and reset the envs. The random steps are not repeated either way
-        :param progress_bar: Show a progress bar
-        :return: The trained agent
-        """
-        if total_timesteps is None:
-            was_cut_short = self.num_timesteps < self._total_timesteps or self._trainer.counters.rollout_steps
-            budget = self._total_timesteps if was_cut_short else self._budget
-            total_timesteps = self._budget if reset_num_timesteps else max(budget - self.num_timesteps, 0)
-        if self.env is None:
-            raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
-        self._apply_settings()
-        run, replay = self._trainer.settings.run, self.replay_buffer
-        replay.reserve(total_timesteps // self._ranks.size)
-        with self._together(total_timesteps=total_timesteps):
-            total_timesteps, callback = self._setup_learn(
-                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-            )
-            callback.on_training_start(locals(), globals())
-            with self._in_background() if run.async_collection else nullcontext(self.train) as train:
-                while self.num_timesteps < total_timesteps or self._trainer.counters.rollout_steps:
-                    rollout = self.collect_rollouts(
-                        self.env,
-                        callback,
-                        self.train_freq,
-                        replay,
-                        self.action_noise,
-                        self.learning_starts,
-                        log_interval,
-                    )
-                    if not rollout.continue_training:
-                        break
-                    self._apply_changed_settings()  # even if no update is owed, as at a train_ratio of 0
-                    train(self._trainer.end_rollout(replay))
-            with interruptible():
-                callback.on_training_end()
-        return self
-
-    def learn_offline(
-        self,
-        total_updates: int,
-        callback: MaybeCallback = None,
-        log_interval: int | None = 100,
-        tb_log_name: str = "Dreamer",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """Train from replay alone. For callbacks, schedules and logs, each update counts as one timestep.
-
-        :param total_updates: Updates to run
-        :param callback: Called after every update
-        :param log_interval: Updates between log dumps; ``None`` or 0 for none
-        :param tb_log_name: Name of the run in TensorBoard
-        :param reset_num_timesteps: Count from 0
-        :param progress_bar: Show a progress bar
-        :return: The trained agent. If it goes on to ``learn``, it takes no random steps
-        """
-        total_updates = Number(0, whole=True).check("total_updates", total_updates)
-        self._apply_settings()
-        Normalization(self.env).warn_if_unfitted()
-        with self._together(total_updates=total_updates):
-            self.replay_buffer.require_sequence()
-            total_timesteps, callback = self._begin_run(
-                total_updates, callback, reset_num_timesteps, tb_log_name, progress_bar
-            )
-            callback.on_training_start(locals(), globals())
-            for update in range(1, total_updates + 1):
-                self.train(1)
-                self._trainer.counters.offline_rows += self.batch_size * self.batch_length
-                self.num_timesteps += 1
-                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-                callback.update_locals(locals())
-                if not self._callbacks_go_on(callback):
-                    break
-                if log_interval and (update % log_interval == 0 or update == total_updates):
-                    self.dump_logs()
-            with interruptible():
-                callback.on_training_end()
-        return self
-
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        assert self.env is not None
-        # SB3's own would reset the envs unchecked, and the action noise in the middle of an episode.
-        observation, self._last_obs = None if reset_num_timesteps else self._last_obs, None
-        if observation is None:
-            self._end_episodes()
-            observation = self._trainer.collector.reset(self.env, 0 if reset_num_timesteps else self.num_timesteps)
-            self._last_episode_starts = np.ones(self.n_envs, bool)
-            reset_noise(self.action_noise, self._last_episode_starts)
-        self._last_obs = observation
-        return self._begin_run(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-
-    def _begin_run(
-        self, steps: int, callback: MaybeCallback, reset_counts: bool, tb_log_name: str, progress_bar: bool
-    ) -> tuple[int, BaseCallback]:
-        """Set up the counts, the log and the callbacks. Give the step at which the run ends, and one callback."""
-        self.start_time = time.time_ns()
-        if reset_counts:
-            self.num_timesteps = self._episode_num = 0
-            self._trainer.counters.forget_rollout()
-        if reset_counts or self.ep_info_buffer is None:
-            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
-        self._num_timesteps_at_start, self._total_timesteps = self.num_timesteps, self.num_timesteps + steps
-        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        if self._ranks.leads and not self._custom_logger:
-            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_counts)
-        callback = as_one_callback(callback, progress_bar, self._ranks.leads)
-        callback.init_callback(self)
-        self._trainer.stopwatch.restart(self.num_timesteps, self._n_updates, self._trainer.counters.replayed_rows)
-        return self._total_timesteps, callback
-
-    @property
-    def _all_envs(self) -> int:
-        return self.n_envs * self._ranks.size
-
-    def _together(self, **facts: Any) -> AbstractContextManager[None]:
-        names = "policy_kwargs", "train_freq", "n_envs", "num_timesteps", "_n_updates"
-        return self._trainer.together(lambda: facts | self._shared_settings() | {n: vars(self)[n] for n in names})
-
-    def _shared_settings(self) -> dict[str, Any]:
-        """Give the settings that all ranks must have alike. Schedules are compared by their present values."""
-        shared = {name: vars(self)[name] for name in (*Settings.names(), "lr_schedule") if name != "acting_device"}
-        return {name: self._scheduled(value) if callable(value) else value for name, value in shared.items()}
-
-    @contextmanager
-    def _in_background(self) -> Iterator[Callable[[int], None]]:
-        """Give a stand-in for :meth:`train` that does not wait for its updates."""
-        with self._trainer.in_background(self.replay_buffer, self._record, self._n_updates) as background:
-            yield lambda updates: background.request(self._request(updates)) if updates else None
-
-    def _end_episodes(self) -> None:
-        self._trainer.collector.restart()
-        self.replay_buffer.end_episodes()
-
-    def collect_rollouts(  # type: ignore[override]
-        self,
-        env: VecEnv,
-        callback: BaseCallback,
-        train_freq: TrainFreq,
-        replay_buffer: SequenceReplayBuffer,
-        action_noise: ActionNoise | None = None,
-        learning_starts: int = 0,
-        log_interval: int | None = None,
-    ) -> RolloutReturn:
-        """Step the envs for one ``train_freq``. Arguments, and the locals that callbacks see, are SB3's."""
-        trainer, steps_at_once = self._trainer, env.num_envs * self._ranks.size
-        num_collected_steps, num_collected_episodes = trainer.counters.rollout_steps, trainer.counters.rollout_episodes
-        callback.on_rollout_start()
-        while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
-            choice = trainer.choice(learning_starts, self._scheduled(self.exploration_noise), action_noise)
-            # If the step raises, the envs are in an unknown state, and the next learn() must reset them.
-            obs, self._last_obs = self._last_obs, None
-            # Unlike SB3, this stores before the callbacks run: one that stops or saves must not lose the step.
-            step = trainer.step(env, replay_buffer, obs, choice, self.num_timesteps + steps_at_once)
-            self._last_obs, self._last_episode_starts, finished = step.new_obs, step.dones, int(step.dones.sum())
-            self.num_timesteps += steps_at_once
-            num_collected_steps += 1
-            num_collected_episodes += finished
-            self._episode_num += finished
-            self._update_info_buffer(step.infos, step.dones)
-            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-
-            callback.update_locals(locals() | step._asdict())
-            if not self._callbacks_go_on(callback):
-                return RolloutReturn(num_collected_steps * steps_at_once, num_collected_episodes, False)
-            self._on_step()
-            if log_interval and self._episode_num % log_interval < finished:
-                self.dump_logs()
-        callback.on_rollout_end()
-        return RolloutReturn(num_collected_steps * steps_at_once, num_collected_episodes, True)
-
-    def _callbacks_go_on(self, callback: BaseCallback) -> bool:
-        with self._trainer.stopwatch.phase("callbacks"), interruptible():
-            willing = callback.on_step()
-        return self._ranks.go_on(bool(willing), self._shared_settings)
-
-    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
-        """Run updates from replay, and log the last.
-
-        :param gradient_steps: Number of updates
-        :param batch_size: Sequences in each; ``None`` for the agent's own
-        """
-        if gradient_steps <= 0:
-            return
-        request = self._request(gradient_steps, batch_size)
-        with self._together(gradient_steps_asked_for=gradient_steps):
-            self._record(self._trainer.train(self.replay_buffer, request))
-
-    def _request(self, updates: int, batch_size: int | None = None) -> UpdateRequest:
-        self._apply_changed_settings()
-        rates = {"world_model": self._scheduled(self.lr_schedule)}
-        for part, given in (("actor", self.actor_learning_rate), ("critic", self.critic_learning_rate)):
-            rates[part] = self._rate_ratios[part] * rates["world_model"] if given is None else self._scheduled(given)
-        return self._trainer.request(updates, batch_size or self.batch_size, rates, self.env)
-
-    def _record(self, outcome: UpdateResult) -> None:
-        self._n_updates += outcome.updates
-        self._trainer.counters.record_updates(outcome.rows, outcome.postponed)
-        counts = {"train/train_ratio": self._trainer.counters.train_ratio, "train/n_updates": self._n_updates}
-        for name, value in (outcome.log | counts).items():
-            self.logger.record(name, value)
 
     def predict(
         self,
@@ -566,6 +332,7 @@ class Dreamer(OffPolicyAlgorithm):
             return policy.predict(observation, state, episode_start, deterministic)
         return policy.predict_with(self._trainer.acting_function, observation, state, episode_start, deterministic)
 
+    @float32_by_default
     def predict_values(
         self,
         observation: np.ndarray | dict[str, np.ndarray],
@@ -581,6 +348,7 @@ class Dreamer(OffPolicyAlgorithm):
         """
         return self._imagination(True, None).predict_values(observation, state, episode_start)
 
+    @float32_by_default
     def encode(
         self, observations: Any, actions: Any, *, deterministic: bool = True, seed: int | None = None
     ) -> np.ndarray:
@@ -594,6 +362,7 @@ class Dreamer(OffPolicyAlgorithm):
         """
         return self._imagination(deterministic, seed).encode(observations, actions)
 
+    @float32_by_default
     def imagine(
         self,
         observations: Any,
@@ -620,26 +389,13 @@ class Dreamer(OffPolicyAlgorithm):
     def _imagination(self, deterministic: bool, seed: int | None) -> Imagination:
         return Imagination(self.policy, self._trainer.settings, self.env, deterministic, seed)
 
-    def dump_logs(self) -> None:
-        """Write the log, with the speed since the last time."""
-        counts = self.num_timesteps, self._n_updates, self._trainer.counters.replayed_rows
-        self._trainer.stopwatch.record(self.logger, self.env, self.device, *counts)
-        super().dump_logs()
-
-    def _scheduled(self, value: float | Schedule) -> float:
-        return FloatSchedule(value)(self._current_progress_remaining)
-
-    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        # The last rollout may pass the budget, and a linear schedule must not turn negative there.
-        self._current_progress_remaining = max(1 - num_timesteps / max(total_timesteps, 1), 0.0)
-
     def add_episodes(self, episodes: Any) -> Self:
         """Add recorded episodes to replay. If any is faulty, none is added.
 
         :param episodes: Dicts of arrays, the path of a saved replay file, or a Minari dataset; see docs/offline.md
         :return: The agent
         """
-        checked = read_episodes(episodes, self.replay_buffer, self._ranks.size)
+        checked = read_episodes(episodes, self._replay, self._ranks.size)
         self._end_episodes()
         write_episodes(checked, self.replay_buffer)
         return self
@@ -649,7 +405,7 @@ class Dreamer(OffPolicyAlgorithm):
 
         :param path: A file, or its path; ``.pkl`` is added to one with no suffix, as in SB3
         """
-        self.replay_buffer.save(self._ranks.own_file(path, "pkl"))
+        self._replay.save(self._ranks.own_file(path, "pkl"))
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
         """Replace replay by a saved one, from the same spaces and any number of envs.
@@ -658,7 +414,7 @@ class Dreamer(OffPolicyAlgorithm):
         :param truncate_last_traj: End the saved episodes, because the envs will not continue them. ``None`` does so
             unless the file was saved at the very step that this agent is at
         """
-        stamp = self.replay_buffer.stamp
+        stamp = self._replay.stamp
         shard = self._ranks.own_file(path, "pkl")
         self.replay_buffer.load(shard if isinstance(shard, Path) and shard.exists() else path)
         if truncate_last_traj is None:
@@ -679,7 +435,8 @@ class Dreamer(OffPolicyAlgorithm):
             self._write(path, exclude, include)
 
     def _write(self, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
-        stamp = self.replay_buffer.contents.stamp  # first, since this waits for a background learner
+        stamp = self._replay.contents.stamp  # first, since this waits for a background learner
+        self._preprocessing = self._present_preprocessing()
         if self.env is not None:
             self._saw_normalized = bool(Normalization(self.env).normalized_keys)
         self._progress = self._trainer.get_state() | {"replay_stamp": stamp}
@@ -695,9 +452,11 @@ class Dreamer(OffPolicyAlgorithm):
         :param exact_match: Refuse parameters that leave something out
         :param device: Where a file is read to
         """
-        source: Any = (
-            load_path_or_dict if isinstance(load_path_or_dict, dict) else checked_agent_file(load_path_or_dict)
-        )
+        source: Any = load_path_or_dict
+        if not isinstance(source, dict):
+            source, saved = checked_agent_file(source)
+            if exact_match:
+                refuse_other_networks(load_path_or_dict, saved["policy_kwargs"], self.policy.architecture)
         before: dict[str, Any] = copy.deepcopy(self.get_parameters())
         try:
             super().set_parameters(source, exact_match, device)
@@ -705,7 +464,10 @@ class Dreamer(OffPolicyAlgorithm):
             super().set_parameters(before)
             if isinstance(load_path_or_dict, dict):
                 raise
-            raise DreamerError(f"{load_path_or_dict} is for other networks or spaces: {str(error)[:500]}") from error
+            raise DreamerError(
+                f"{load_path_or_dict} is for other networks or spaces. Nothing was changed. Open it with Dreamer.load, "
+                f"which builds the saved networks. ({str(error)[:500]})"
+            ) from error
 
     @classmethod
     def load(
@@ -721,7 +483,7 @@ class Dreamer(OffPolicyAlgorithm):
         """Load an agent, as in SB3.
 
         :param path: A file from ``save``, or its path
-        :param env: An env, a VecEnv or an id to train on; ``None`` to only predict
+        :param env: An env, a VecEnv, or an id to build with the agent's own preprocessing; ``None`` to only predict
         :param device: Where the agent runs
         :param custom_objects: Attributes to use in place of saved ones that cannot be unpickled
         :param print_system_info: Print the versions that saved the file, and the present ones
@@ -731,11 +493,14 @@ class Dreamer(OffPolicyAlgorithm):
         """
         refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer))
         changes, device = Changes.read(kwargs), choose_device(device)
+        (file, saved), attributes = checked_agent_file(path), changes.attributes
+        if isinstance(env, str):
+            env = rebuilt_env(env, saved.get("_preprocessing"))
         vec_env = None if env is None else cls._wrap_env(env)
-        file, attributes = checked_agent_file(path), changes.attributes
         with nullcontext() if force_reset else global_generators_kept():
             model = super().load(file, vec_env, device, custom_objects, print_system_info, force_reset, **attributes)
         model.set_random_seed(attributes.get("seed"))
+        model._adopt_preprocessing(model._preprocessing)
         changes.check_networks(model.policy.architecture)
         if changes.replay:
             model.replay_buffer_kwargs = resolve_replay(changes.replay, model.replay_buffer_kwargs)
@@ -743,7 +508,7 @@ class Dreamer(OffPolicyAlgorithm):
         return model
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_trainer", "_ranks"]
+        return [*super()._excluded_save_params(), "_trainer", "_ranks", "_applied_settings"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "optimizers"], []

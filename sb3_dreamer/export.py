@@ -2,47 +2,51 @@
 
 import copy
 import importlib
+import json
 import logging
+import math
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 
+from sb3_dreamer.collection.preprocessing import Preprocessing, moments_name
+from sb3_dreamer.collection.vec_env import transposed_keys
 from sb3_dreamer.dreamer import Dreamer
+from sb3_dreamer.envs.normalization import WHOLE
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.files.atomic import File, replacing
+from sb3_dreamer.files.atomic import replacing
+from sb3_dreamer.files.names import File
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.policies import ActingState, DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
-from sb3_dreamer.spaces.observations import (
-    channels_come_first,
-    is_image,
-    subspaces,
-)
+from sb3_dreamer.spaces.transfer import float32_by_default
 
 _OPSET = 18
 _MOST_BYTES = 2**31 - 2**20  # of weights: protobuf's limit on a file, less room for the graph
 _EXAMPLE_BATCH = 2  # PyTorch would fix an axis of length 1
 
 
+@float32_by_default
 def export_onnx(model: Dreamer, path: File) -> None:
     """Write ``predict(..., deterministic=True)`` as one ONNX file, for any batch size. See docs/export.md.
 
     If that fails or is killed, an earlier file at ``path`` stays whole.
 
-    :param model: The agent. If it has an env, that env's ``VecNormalize`` and image layout go into the graph
+    :param model: The agent. The statistics of its env's ``normalize_steps`` and ``VecNormalize`` go into the graph
     :param path: A file, or its path; ``.onnx`` is added to one with no suffix
     """
     if not isinstance(model, Dreamer):
         raise DreamerError(f"export_onnx takes a Dreamer, not a {type(model).__name__}. For a file, use Dreamer.load.")
     _require_extra()
     policy = model.policy if model.device.type == "cpu" else copy.deepcopy(model.policy).cpu()
-    step = _ActingStep(policy, model.env)
+    preprocessing = model._present_preprocessing()
+    step = _ActingStep(policy, model.env, preprocessing)
     names = ["observation" if key is None else f"observation.{key}" for key in policy.observations.entries]
     batch = {0: torch.export.Dim("batch")}
     with replacing(path, "onnx") as file:  # first, so that a bad path fails at once
@@ -56,18 +60,33 @@ def export_onnx(model: Dreamer, path: File) -> None:
                 opset_version=_OPSET,
                 verbose=False,
             )
+        if preprocessing is not None:
+            options = preprocessing["options"]
+            program.model.metadata_props.update(
+                action_repeat=str(options["action_repeat"]), make_env_options=json.dumps(options)
+            )
         file.write(_serialized(program))
+
+
+class _Scaling(NamedTuple):
+    key: Hashable
+    mean: Tensor
+    std: Tensor
+    limit: float
 
 
 class _ActingStep(nn.Module):
     """``DreamerPolicy.act`` between the env's observations and the env's actions, with its memory as one array."""
 
-    def __init__(self, policy: DreamerPolicy, env: VecEnv | None) -> None:
+    def __init__(self, policy: DreamerPolicy, env: VecEnv | None, preprocessing: Preprocessing | None) -> None:
         super().__init__()
         self.policy = policy
         self.codec = policy.observations
-        self.transposed = _transposed_keys(self.codec.entries, env)
-        self.statistics = _normalization_statistics(env)
+        self.transposed, self.scalings = transposed_keys(policy.observation_space, env), []
+        if Normalization(env).is_reversible:
+            self.scalings = _scalings(preprocessing, self.codec.entries)
+        else:
+            _warn_of_outer_wrapper("VecNormalize")
         rssm = policy.world_model.rssm
         self.state_sizes = [rssm.recurrent_size, rssm.latent.size, policy.actions.size]
 
@@ -84,7 +103,7 @@ class _ActingStep(nn.Module):
         entries = dict(zip(self.codec.entries, observations, strict=True))
         for key in self.transposed:
             entries[key] = entries[key].movedim(-1, 1)
-        for key, (mean, std, limit) in self.statistics.items():
+        for key, mean, std, limit in self.scalings:
             entries[key] = ((entries[key].double() - mean) / std).float().clamp(-limit, limit)
         recurrent, stochastic, action = state.split(self.state_sizes, -1)
         memory = ActingState(State(recurrent, stochastic), action)
@@ -92,34 +111,34 @@ class _ActingStep(nn.Module):
         return self.policy.actions.to_env_tensor(memory.action), torch.cat([*memory.state, memory.action], -1)
 
 
-def _transposed_keys(entries: dict[Hashable, Any], env: VecEnv | None) -> list[Hashable]:
-    """Find the images that the env gives with channels last, and the agent sees with channels first."""
-    shapes = {key: space.shape for key, space in entries.items() if is_image(space) and len(space.shape) == 3}
-    if env is None:  # a saved agent does not say, and few envs give channels first
-        return list(shapes) if all(map(channels_come_first, shapes.values())) else []
-    if (wrapper := unwrap_vec_wrapper(env, VecTransposeImage)) is None:
+def _scalings(preprocessing: Preprocessing | None, entries: dict[Hashable, Any]) -> list[_Scaling]:
+    """List what ``normalize_steps`` and then ``VecNormalize`` do to the entries."""
+    if preprocessing is None:
         return []
-    inner, outer = subspaces(wrapper.venv.observation_space), subspaces(wrapper.observation_space)
-    return [key for key, shape in shapes.items() if key in outer and inner[key].shape != outer[key].shape == shape]
+    statistics, normalizer = preprocessing["statistics"] or {}, preprocessing["vec_normalize"] or {}
+    scalings = []
+    for key, space in entries.items():
+        if fixed := statistics.get(WHOLE if key is None else str(key)):
+            mean, std = (torch.tensor(fixed[name], dtype=torch.float64) for name in ("mean", "std"))
+            if space.shape[len(space.shape) - mean.ndim :] == mean.shape:  # make_env's frame_stack adds an axis
+                scalings.append(_Scaling(key, mean, std, math.inf))
+    if len(scalings) < len(statistics):
+        _warn_of_outer_wrapper("make_env's normalize_steps")
+        scalings = []
+    for key in entries:
+        if running := normalizer.get(moments_name(key)):
+            mean, variance = (torch.tensor(running[name], dtype=torch.float64) for name in ("mean", "var"))
+            arguments = normalizer["arguments"]
+            scalings.append(_Scaling(key, mean, (variance + arguments["epsilon"]).sqrt(), arguments["clip_obs"]))
+    return scalings
 
 
-def _normalization_statistics(env: VecEnv | None) -> dict[Hashable, tuple[Tensor, Tensor, float]]:
-    """Give the mean, the standard deviation and the clip of each entry that ``VecNormalize`` scales."""
-    normalization = Normalization(env)
-    if not normalization.is_reversible:
-        warnings.warn(
-            "Another wrapper lies outside VecNormalize, so neither is in the exported graph. Feed it observations as "
-            "the outermost wrapper gives them, already normalised.",
-            stacklevel=1,
-        )
-        return {}
-    wrapper: Any = env and unwrap_vec_normalize(env)
-    statistics = {}
-    for key in normalization.normalized_keys:
-        moments = wrapper.obs_rms if key is None else wrapper.obs_rms[key]
-        std = np.sqrt(moments.var + wrapper.epsilon)
-        statistics[key] = torch.tensor(moments.mean), torch.tensor(std), float(wrapper.clip_obs)
-    return statistics
+def _warn_of_outer_wrapper(inner: str) -> None:
+    warnings.warn(
+        f"Another wrapper lies outside {inner}, so neither is in the exported graph. Feed it observations as the "
+        "outermost wrapper gives them, already normalised.",
+        stacklevel=1,
+    )
 
 
 def _require_extra() -> None:

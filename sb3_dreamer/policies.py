@@ -1,7 +1,9 @@
 """The policy: it owns the networks and predicts actions."""
 
+import os
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,13 +18,14 @@ from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.files.migrations import upgraded_policy
+from sb3_dreamer.files.names import kind_of, path_to_read, refuse_other_kind
 from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.models.actor_critic import ActorCritic
 from sb3_dreamer.models.plan2explore import Plan2Explore
 from sb3_dreamer.models.world_model import WorldModel
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec
-from sb3_dreamer.spaces.transfer import to_device
+from sb3_dreamer.spaces.transfer import float32_by_default, to_device
 
 
 class ActingState(NamedTuple):
@@ -30,6 +33,14 @@ class ActingState(NamedTuple):
 
     state: State  # (B, ...)
     action: Tensor  # (B, A), taken in that state
+
+
+@dataclass
+class _Calls:
+    """Counts of ``predict``, which never decide an action. A module's own attributes are slow to set."""
+
+    total: int = 0
+    stateless_in_a_row: int = 0
 
 
 ActingFunction = Callable[..., ActingState]
@@ -47,6 +58,7 @@ class DreamerPolicy(BasePolicy):
     :param architecture: The ``policy_kwargs`` of docs/arguments.md. Those left out come from the general recipe.
     """
 
+    @float32_by_default
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -56,11 +68,11 @@ class DreamerPolicy(BasePolicy):
     ) -> None:
         super().__init__(observation_space, action_space, squash_output=isinstance(action_space, spaces.Box))
         self.architecture = resolve_architecture(architecture)
-        self.observations = ObservationCodec(observation_space)
-        self.actions = action_codec(action_space)
+        self.observations = ObservationCodec(observation_space, self.architecture.pad_classes)
+        self.actions = action_codec(action_space, self.architecture.pad_classes)
         self.world_model = WorldModel(self.architecture, self.observations, self.actions.size)
         self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm.feature_size)
-        self._stateless_calls = 0  # in a row; it decides a warning, and never an action
+        self._calls = _Calls()
         self.explorer = None
         if self.architecture.exploration == "plan2explore":
             self.explorer = Plan2Explore(self.architecture, self.actions, self.world_model.rssm)
@@ -69,6 +81,11 @@ class DreamerPolicy(BasePolicy):
     def device(self) -> torch.device:
         """Where the networks are. SB3's way walks the modules, which is slow beside one action."""
         return self.actor_critic.return_range.device
+
+    @property
+    def predictions(self) -> int:
+        """How often :meth:`predict` has been called."""
+        return self._calls.total
 
     def predict(
         self,
@@ -87,6 +104,7 @@ class DreamerPolicy(BasePolicy):
         """
         return self.predict_with(None, observation, state, episode_start, deterministic)
 
+    @float32_by_default
     def predict_with(
         self, act: ActingFunction | None, observation: Any, state: Any, episode_start: Any, deterministic: bool
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
@@ -98,7 +116,7 @@ class DreamerPolicy(BasePolicy):
         is_first = np.array(False if episode_start is None else episode_start, bool).reshape(-1)
         if len(is_first) not in (1, count):
             raise DreamerError(f"episode_start has {len(is_first)} values. Give one for each of {count} observations.")
-        self._warn_of_lost_memory(state is None and not is_first.all())
+        self._count_call(state is None and not is_first.all())
         latent_noise, action_noise = (None, None) if deterministic else self.draw_noise(count, None)
         is_first = is_first.repeat(count // len(is_first))
         memory = self.step(
@@ -107,14 +125,16 @@ class DreamerPolicy(BasePolicy):
         action = self.actions.to_env(self.actions.to_stored(memory.action))
         return action if is_batch else action.squeeze(0), self.memory_to_arrays(memory)
 
-    def _warn_of_lost_memory(self, is_stateless: bool) -> None:
-        if self._stateless_calls < _STATELESS_CALLS_TO_WARN:  # once reached, it stays
-            self._stateless_calls = self._stateless_calls + 1 if is_stateless else 0
-            if self._stateless_calls == _STATELESS_CALLS_TO_WARN and self.actor_critic.memory_use > _MEMORY_MATTERS:
+    def _count_call(self, is_stateless: bool) -> None:
+        calls = self._calls
+        calls.total += 1
+        if calls.stateless_in_a_row < _STATELESS_CALLS_TO_WARN:  # once reached, it stays
+            calls.stateless_in_a_row = calls.stateless_in_a_row + 1 if is_stateless else 0
+            if calls.stateless_in_a_row == _STATELESS_CALLS_TO_WARN and self.actor_critic.memory_use > _MEMORY_MATTERS:
                 warnings.warn(
                     "This agent acts on what it remembers, but predict() is being called without its state, so every "
                     "step is its first. Write: action, state = model.predict(observation, state, episode_start).",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
 
     def draw_noise(self, count: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
@@ -122,6 +142,7 @@ class DreamerPolicy(BasePolicy):
         latent, distribution, device = self.world_model.rssm.latent, self.actor_critic.distribution, self.device
         return latent.noise((count,), device, generator), distribution.noise((count,), device, generator)
 
+    @float32_by_default
     def empty_memory(self, count: int) -> ActingState:
         """Make the memory of ``count`` agents that have seen nothing."""
         device = self.device
@@ -192,13 +213,17 @@ class DreamerPolicy(BasePolicy):
 
     def save(self, path: str) -> None:
         """Save the policy alone, as in SB3. If that fails or is killed, an earlier file at ``path`` stays whole."""
-        with replacing(path) as file:
+        is_taken = isinstance(path, str | os.PathLike) and kind_of(path)  # SB3 adds no suffix to a free name
+        with replacing(path, "pth" if is_taken else "") as file:
             super().save(file)
 
     @classmethod
     def load(cls, path: str, device: torch.device | str = "auto") -> Self:
         """Load a policy that :meth:`save` wrote, as in SB3."""
-        saved = upgraded_policy(torch.load(path, map_location="cpu", weights_only=False))
+        file: Any = path
+        if isinstance(path, str | os.PathLike):
+            refuse_other_kind(path, file := path_to_read(path, "pth"), "pth")
+        saved = upgraded_policy(torch.load(file, map_location="cpu", weights_only=False))
         policy = cls(**saved["data"])
         policy.load_state_dict(saved["state_dict"])
         return policy.to(get_device(device))

@@ -129,7 +129,7 @@ def test_normalisation_under_another_wrapper_is_left_out_with_a_warning():
     with pytest.warns(UserWarning, match="outside VecNormalize"):
         model = agent("MlpPolicy", VecFrameStack(VecNormalize(DummyVecEnv([Echo])), 2)).learn(5)
     with pytest.warns(UserWarning, match="neither is in the exported graph"):
-        step = _ActingStep(model.policy, model.env)
+        step = _ActingStep(model.policy, model.env, model._preprocessing)
     _, state, starts = step.example()
     action, _ = step([seen := torch.randn(2, 8)], state, starts)
     assert action.detach().numpy() == pytest.approx(model.predict(seen.numpy(), deterministic=True)[0], abs=1e-6)

@@ -10,13 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.collection.env_checks import (
-    checked_batch,
-    refusal,
-    refuse_non_finite,
-    refuse_wrong_shape,
-    shapes_checked,
-)
+from sb3_dreamer.collection.env_checks import EnvSnapshot, blaming_env, checked_batch, checked_entries
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.policies import ActingFunction, DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
@@ -24,10 +18,15 @@ from sb3_dreamer.runtime.interruptions import interruptible
 from sb3_dreamer.runtime.randomness import Randomness, as_global_generator
 from sb3_dreamer.runtime.stopwatch import Stopwatch
 from sb3_dreamer.spaces.actions import BoxActions
+from sb3_dreamer.spaces.checks import BadValueError, as_numbers, check_values, checked_observation
+from sb3_dreamer.spaces.observations import Entries
+from sb3_dreamer.spaces.transfer import float32_by_default
+
+_REWARD = spaces.Box(-np.inf, np.inf, ())
 
 
 class ActionChoice(NamedTuple):
-    """How a collected action departs from the policy's."""
+    """Who chooses a collected action, and what noise is added to it."""
 
     random: bool
     by_explorer: bool
@@ -40,7 +39,7 @@ class Collector:
 
     def __init__(self, policy: DreamerPolicy, n_envs: int, randomness: Randomness, stopwatch: Stopwatch) -> None:
         self._stopwatch = stopwatch
-        self.policy = policy
+        self.policy = self._own_policy = policy
         self.n_envs = n_envs
         self._generator, self._rng = randomness.acting, randomness.exploration
         self.stores_executed_action = False
@@ -51,6 +50,11 @@ class Collector:
         """Forget the episodes under way."""
         self._memory = self.policy.empty_memory(self.n_envs)
         self._is_first = np.ones(self.n_envs, bool)
+        self._snapshot: EnvSnapshot | None = None
+
+    def lost_track(self, env: VecEnv) -> bool:
+        """Tell whether someone else has stepped or reset the envs since this did."""
+        return self._snapshot is not None and self._snapshot.is_outdated(env, self._own_policy.predictions)
 
     def get_state(self) -> tuple[np.ndarray, ...]:
         """Give all that is needed to go on with the episodes under way."""
@@ -78,12 +82,13 @@ class Collector:
         """Reset the envs, and give their observations."""
         normalization = Normalization(env)
         with normalization.undone_on_error():
-            with shapes_checked(env, step), interruptible():
+            with blaming_env(step, self._only_env), interruptible():
                 observation = env.reset()
-            entries = checked_batch(observation, env, step)
-            refuse_non_finite("first observation", normalization.latest_raw(entries), step)
-        return self.policy.observations.join(entries)
+            raw = self._raw_entries(observation, normalization, step)
+        self._snapshot = EnvSnapshot(env, self._own_policy.predictions)
+        return self.policy.observations.join(normalization.apply(raw))
 
+    @float32_by_default
     def act(self, observation: Any, choice: ActionChoice, act: ActingFunction | None) -> tuple[np.ndarray, np.ndarray]:
         """Observe and choose. Give the actions for the env, and the same in the form that replay stores.
 
@@ -139,21 +144,19 @@ class Collector:
         codec, normalization = self.policy.observations, Normalization(env)
         before = normalization.latest_raw(codec.split(observation))
         with normalization.undone_on_error():
-            with normalization.unclipped(), shapes_checked(env, step), self._stopwatch.phase("env"), interruptible():
+            with (
+                normalization.unclipped(),
+                blaming_env(step, self._only_env),
+                self._stopwatch.phase("env"),
+                interruptible(),
+            ):
                 new_observation, rewards, dones, infos = env.step(actions)
-            raw = normalization.latest_raw(checked_batch(new_observation, env, step))
-            raw_rewards = normalization.latest_raw_reward(rewards)
-            refuse_non_finite("observation", raw, step)
-            refuse_non_finite("reward", {None: raw_rewards}, step)
+            rewards, dones = np.asarray(rewards), np.asarray(dones, bool).reshape(self.n_envs)
+            raw = self._raw_entries(new_observation, normalization, step)
+            raw_rewards = checked_batch("reward", normalization.latest_raw_reward(rewards), _REWARD, self.n_envs, step)
             after = {key: values.copy() for key, values in raw.items()}
-            for index in np.flatnonzero(dones).tolist():
-                # The env has already reset, so its observation belongs to the next episode.
-                if (final := infos[index].get("terminal_observation")) is not None:
-                    refuse_wrong_shape(final, env.observation_space, index, step)
-                    for key, value in normalization.undo(codec.split(final)).items():
-                        after[key][index] = value if after[key].dtype.kind == "f" else np.rint(value)
             if dones.any():
-                refuse_non_finite("observation", after, step)
+                self._put_final_observations(after, dones, infos, normalization, step)
         if self.stores_executed_action:
             stored_actions = self._executed_actions(infos, step)
 
@@ -161,23 +164,46 @@ class Collector:
         self._memory = self._memory._replace(action=self.policy.actions.to_model(stored_actions, self.policy.device))
         latent = self.policy.world_model.rssm.pack(self._memory.state).cpu().numpy()
         store(codec.join(before), codec.join(after), stored_actions, raw_rewards, dones, infos, latent)
-        self._is_first = np.array(dones, bool)
+        self._is_first = dones.copy()
+        self._snapshot = EnvSnapshot(env, self._own_policy.predictions)
         return codec.join(normalization.apply(raw)), rewards, dones, infos
 
+    @property
+    def _only_env(self) -> int | None:
+        return 0 if self.n_envs == 1 else None
+
+    def _raw_entries(self, observation: Any, normalization: Normalization, step: int) -> Entries:
+        codec = self.policy.observations
+        return checked_entries(normalization.latest_raw(codec.split(observation)), codec, self.n_envs, step)
+
+    def _put_final_observations(
+        self, entries: Entries, dones: np.ndarray, infos: list[dict[str, Any]], normalization: Normalization, step: int
+    ) -> None:
+        """An env that is done has already reset, so what it returned belongs to its next episode."""
+        codec = self.policy.observations
+        for index in np.flatnonzero(dones).tolist():
+            if (final := infos[index].get("terminal_observation")) is None:
+                continue
+            if normalization.normalized_keys:
+                undone = normalization.undo(codec.split(final)).items()
+                final = codec.join({k: v if codec.entries[k].dtype.kind == "f" else np.rint(v) for k, v in undone})
+            with blaming_env(step, index):
+                for key, value in codec.split(checked_observation(final, self.policy.observation_space)).items():
+                    entries[key][index] = value
+        checked_entries(entries, codec, self.n_envs, step)
+
     def _executed_actions(self, infos: list[dict[str, Any]], step: int) -> np.ndarray:
-        actions = self.policy.actions
-        space, executed = actions.space, []
+        space, executed = self.policy.actions.space, []
         for index, info in enumerate(infos):
-            action = np.asarray(info.get("action"))
-            fits = action.dtype.kind in "biuf" and action.size == np.prod(space.shape) and np.isfinite(action).all()
-            if fits:
-                action = action.reshape(space.shape)
-                fits = isinstance(actions, BoxActions) or space.contains(action.astype(space.dtype))
-            if not fits:
-                fix = f"With store_executed_action=True, each step must report an action from {space} there."
-                raise refusal(index, f"{info.get('action')!r} as info['action']", step, fix)
-            executed.append(action)
-        return actions.from_env(np.stack(executed))
+            with blaming_env(step, index):
+                if (action := info.get("action")) is None or np.size(action) != np.prod(space.shape):
+                    raise BadValueError(
+                        f"info['action'] is {action!r}. With store_executed_action=True, each step must report an "
+                        f"action from {space} there."
+                    )
+                executed.append(as_numbers("info['action']", action).reshape(space.shape))
+                check_values("info['action']", executed[-1], space)
+        return self.policy.actions.from_env(np.stack(executed))
 
 
 def checked_noise(action_noise: ActionNoise | None, action_space: spaces.Space, n_envs: int) -> ActionNoise | None:

@@ -1,93 +1,88 @@
-"""Refusing what an env must not return, before any of it is stored."""
+"""Refusing what envs must not return, before any of it is stored, and noticing that someone else has stepped them."""
 
-import traceback
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.spaces.observations import Entries, subspaces
-
-_LARGEST = np.finfo(np.float32).max  # replay holds float32
-
-
-def refuse_non_finite(what: str, entries: Entries, step: int) -> None:
-    """Check arrays that have one row for each env."""
-    for key, values in entries.items():
-        if values.dtype.kind == "f" and not (finite := np.abs(values) <= _LARGEST).all():
-            fault = f"a NaN or infinite {what}{_entry(key)}"
-            raise refusal(np.argwhere(~finite)[0, 0], fault, step, "Make the env return finite float32 numbers.")
-
-
-def refuse_wrong_shape(observation: Any, space: spaces.Space, index: int, step: int) -> None:
-    """Check one env's observation. As in SB3, leading axes of length 1 make no difference."""
-    for key, entry in subspaces(space).items():
-        if key is not None and not (isinstance(observation, Mapping) and key in observation):
-            raise refusal(index, f"an observation without the entry {key!r}", step, "Make it match its space.")
-        shape = np.shape(observation if key is None else observation[key])
-        if shape != entry.shape and entry.shape is not None and _trimmed(shape) != _trimmed(entry.shape):
-            fault = f"an observation{_entry(key)} of shape {shape}"
-            raise refusal(index, fault, step, f"Make it match its space, which has shape {entry.shape}.")
+from sb3_dreamer.spaces.checks import BadValueError, check_values, checked_observation, entry_name
+from sb3_dreamer.spaces.observations import Entries, ObservationCodec
 
 
 @contextmanager
-def shapes_checked(env: VecEnv, step: int) -> Iterator[None]:
-    """Look at each env's own observation in a step or a reset. SB3 would broadcast it, or fail naming no env."""
-    inner: Any = env.unwrapped
-    if isinstance(inner, DummyVecEnv):
-
-        def check_and_save(index: int, observation: Any) -> None:
-            refuse_wrong_shape(observation, inner.observation_space, index, step)
-            type(inner)._save_obs(inner, index, observation)
-
-        vars(inner)["_save_obs"] = check_and_save
+def blaming_env(step: int, index: int | None = None) -> Iterator[None]:
+    """Say when a bad value came, and from which env if that is known."""
     try:
         yield
-    except (ValueError, KeyError, AssertionError) as error:
-        # SubprocVecEnv and the wrappers offer no hook, but what they failed on is still in their frames.
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__name__", "").startswith("stable_baselines3.common.vec_env"):
-                for index, observation in enumerate(frame.f_locals.get("obs_list", ())):
-                    refuse_wrong_shape(observation, inner.observation_space, index, step)
-                if isinstance(wrapper := frame.f_locals.get("self"), VecNormalize):
-                    for index, info in enumerate(frame.f_locals.get("infos", ())):
-                        if "terminal_observation" in info:
-                            refuse_wrong_shape(info["terminal_observation"], wrapper.observation_space, index, step)
-        raise
-    finally:
-        vars(inner).pop("_save_obs", None)
+    except BadValueError as error:
+        env = "An env" if index is None else f"Env {index}"
+        raise DreamerError(
+            f"{env} returned a bad value at step {step}: {error} It was not stored, and the weights are intact."
+        ) from None
 
 
-def checked_batch(observation: Any, env: VecEnv, step: int) -> Entries:
-    """Check what a VecEnv returned, and give its entries."""
-    entries = {}
-    for key, space in subspaces(env.observation_space).items():
-        values = np.asarray(observation if key is None else observation[key])
-        if values.shape != (env.num_envs, *space.shape):
-            refuse_wrong_shape(values[0] if key is None else {key: values[0]}, _only(key, space), 0, step)
-            values = values.reshape(env.num_envs, *space.shape)
-        entries[key] = values
-    return entries
+def checked_batch(name: str, values: Any, space: Any, count: int, step: int) -> np.ndarray:
+    """Check the values of ``count`` envs, and give them as (count, *space.shape)."""
+    batch = np.asarray(values)
+    try:
+        if batch.shape == (count, *space.shape):
+            check_values(name, batch, space)
+            return batch
+    except BadValueError:
+        pass  # go through the envs, to name the one at fault
+    for index in range(count):
+        with blaming_env(step, index):
+            check_values(name, np.asarray(checked_observation(batch[index], space, name)), space)
+    return batch.reshape(count, *space.shape)
 
 
-def refusal(index: int, fault: str, step: int, fix: str) -> DreamerError:
-    """Word the error for what env number ``index`` returned."""
-    return DreamerError(
-        f"Env {index} returned {fault} at step {step}. It was not stored, and the weights are intact. {fix}"
-    )
+def checked_entries(entries: Entries, codec: ObservationCodec, count: int, step: int) -> Entries:
+    """Do :func:`checked_batch` for each entry of an observation."""
+    return {
+        key: checked_batch(entry_name("observation", key), entries[key], space, count, step)
+        for key, space in codec.entries.items()
+    }
 
 
-def _only(key: Any, space: spaces.Space) -> spaces.Space:
-    return space if key is None else spaces.Dict({key: space})
+class EnvSnapshot:
+    """Tells whether envs were stepped or reset since it was taken, by what those calls leave in their attributes.
 
+    :param predictions: The policy's calls of ``predict`` so far
+    """
 
-def _entry(key: Any) -> str:
-    return "" if key is None else f" (entry {key!r})"
+    def __init__(self, env: VecEnv, predictions: int) -> None:
+        self._env, self._predictions = env, predictions
+        self._results, self._attributes = self._latest_results(), self._attributes_of_first_env()
 
+    def is_outdated(self, env: VecEnv, predictions: int) -> bool:
+        """Compare with the present."""
+        if env is not self._env:
+            return False
+        if any(map(operator.is_not, self._results, self._latest_results())):
+            return True
+        # The env inside can be used behind the VecEnv's back. But a curriculum changes its attributes too, so that
+        # counts only if the policy has been acting.
+        has_acted = predictions - self._predictions > 1
+        return has_acted and any(map(operator.is_not, self._attributes, self._attributes_of_first_env()))
 
-def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return _trimmed(shape[1:]) if shape[:1] == (1,) else shape
+    def _latest_results(self) -> list[Any]:
+        found, layer = [], self._env
+        while isinstance(layer, VecEnv):
+            attributes: Any = vars(layer)
+            found += [attributes.get("actions"), *attributes.get("reset_infos", ())[:1]]
+            layer = attributes.get("venv")
+        return found
+
+    def _attributes_of_first_env(self) -> list[Any]:
+        found, layer = [], self._env
+        while hasattr(layer, "__dict__"):
+            attributes: Any = vars(layer)
+            if not isinstance(layer, VecEnv):
+                found += attributes.values()
+            envs = attributes.get("envs")
+            layer = envs[0] if isinstance(envs, list) else attributes.get("venv", attributes.get("env"))
+        return found

@@ -2,27 +2,34 @@
 
 import math
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     VecEnv,
+    VecEnvWrapper,
     VecTransposeImage,
     is_vecenv_wrapped,
+    unwrap_vec_wrapper,
 )
 
 from sb3_dreamer.config.presets import Task
 from sb3_dreamer.envs.attributes import episode_steps
 from sb3_dreamer.envs.make import make_env
-from sb3_dreamer.envs.wrappers import CopyFinalObservation
+from sb3_dreamer.envs.options import MOST_ENVS
+from sb3_dreamer.envs.wrappers import CheckedEnv
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import action_codec
-from sb3_dreamer.spaces.observations import channels_come_first, check_observation_space, is_image, subspaces
+from sb3_dreamer.spaces.checks import require_real_bounds
+from sb3_dreamer.spaces.images import channels_come_first, is_image, shape_before_transposing
+from sb3_dreamer.spaces.observations import check_observation_space, subspaces
 
 
 def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
@@ -36,11 +43,16 @@ def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
         )
     check_observation_space(env.observation_space)
     action_codec(env.action_space)
+    if isinstance(env.action_space, gym.spaces.Box):
+        require_real_bounds(env.action_space)
     if isinstance(env, gym.Env):
-        single: gym.Env = CopyFinalObservation(env)
+        single: gym.Env = CheckedEnv(env)
         if monitor and not is_wrapped(env, Monitor):
             single = Monitor(single)
         env = DummyVecEnv([lambda: single])
+    if env.num_envs > MOST_ENVS:
+        raise DreamerError(f"There are {env.num_envs:,} envs, and the limit is {MOST_ENVS:,}. From 1 to 16 is usual.")
+    _keep_supersuit_time_limits(env)
     _check_normalization(env)
     # Any layout works here. Transposing where SB3 does keeps saved agents and the zoo's envs interchangeable.
     images = [space.shape for space in subspaces(env.observation_space).values() if is_image_space(space)]
@@ -53,6 +65,48 @@ def describe_task(env: VecEnv) -> Task:
     entries = subspaces(env.observation_space).values()
     numbers = sum(math.prod(entry.shape) for entry in entries if not is_image(entry))
     return Task(numbers, any(map(is_image, entries)), episode_steps(env))
+
+
+def transposed_keys(space: gym.Space, env: VecEnv | None) -> list[Hashable]:
+    """Name the images of the agent's ``space`` that the env gives with channels last, and SB3 makes channel-first."""
+    images = {key: entry.shape for key, entry in subspaces(space).items() if shape_before_transposing(entry)}
+    if env is None:  # a saved agent does not say, and few envs give channels first
+        return list(images)
+    if (wrapper := unwrap_vec_wrapper(env, VecTransposeImage)) is None:
+        return []
+    inner, outer = subspaces(wrapper.venv.observation_space), subspaces(wrapper.observation_space)
+    return [key for key, shape in images.items() if key in outer and inner[key].shape != outer[key].shape == shape]
+
+
+class _MarksTimeLimits:
+    """Goes under SuperSuit's adapter for SB3, which merges truncation into ``done`` and leaves no trace of it."""
+
+    def __init__(self, envs: Any) -> None:
+        self._envs, self._seed = envs, None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_envs"), name)
+
+    def seed(self, seed: Any = None) -> list[Any]:
+        self._seed = seed
+        return [seed] * self._envs.num_envs
+
+    def reset(self) -> Any:
+        seed, self._seed = self._seed, None
+        return self._envs.reset(seed=seed)
+
+    def step_wait(self) -> tuple[Any, ...]:
+        *result, terminated, truncated, infos = self._envs.step_wait()
+        is_cut = np.logical_and(truncated, np.logical_not(terminated)).tolist()
+        infos = [info | {"TimeLimit.truncated": cut} for info, cut in zip(infos, is_cut, strict=True)]
+        return *result, terminated, truncated, infos
+
+
+def _keep_supersuit_time_limits(env: Any) -> None:
+    while isinstance(env, VecEnvWrapper):
+        if type(env).__module__.startswith("supersuit.") and not isinstance(env.venv, _MarksTimeLimits):
+            env.venv = _MarksTimeLimits(env.venv)  # type: ignore[assignment]
+        env = env.venv
 
 
 def _check_normalization(env: VecEnv) -> None:

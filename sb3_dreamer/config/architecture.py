@@ -60,6 +60,7 @@ class Architecture(Checked):
     latent_components: Annotated[int, Number(1, 1000, whole=True)] = 4
     normalize_observations: bool = False
     normalize_rewards: bool = False
+    pad_classes: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,6 +8,8 @@ from sb3_dreamer.config.resolve import PARTS, size_settings, with_one_schedule
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.errors import DreamerError
 
+_CHECKED_BY_SHAPE_OR_UNUSED = "pad_classes", "weight_init", "head_output_scale", "actor_output_scale"
+
 
 class Changes(NamedTuple):
     """The arguments, sorted by how they take effect."""
@@ -32,3 +34,13 @@ class Changes(NamedTuple):
         for name, value in self.architecture.items():
             if (found := vars(saved).get(name)) != value:
                 raise DreamerError(f"The saved networks have {name}={found!r}, not {value!r}. Leave it out of load().")
+
+
+def refuse_other_networks(path: object, saved: Mapping[str, Any], own: Architecture) -> None:
+    """Refuse the weights of networks that compute something else, even if their shapes are the same."""
+    for name, value in vars(own).items():
+        if name not in _CHECKED_BY_SHAPE_OR_UNUSED and saved.get(name) != value:
+            raise DreamerError(
+                f"{path} is for other networks: it has {name}={saved.get(name)!r}, and this agent has {value!r}. "
+                "Nothing was changed. Open it with Dreamer.load, which builds the saved networks."
+            )

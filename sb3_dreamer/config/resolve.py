@@ -12,6 +12,12 @@ from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_n
 
 T = TypeVar("T")
 PARTS = ("representation", "exploration")  # arguments that choose networks, and so are kept in policy_kwargs
+_PIXEL_PRESETS = ("dmc-vision",)  # their scores must not be taken from states
+
+
+def needs_pixels(preset_name: object) -> bool:
+    """Tell whether a preset is for pictures only."""
+    return str(preset_name).lower() in _PIXEL_PRESETS
 
 
 def resolve(preset_name: str | None, arguments: Mapping[str, Any], task: Task | None = None) -> dict[str, Any]:
@@ -23,6 +29,11 @@ def resolve(preset_name: str | None, arguments: Mapping[str, Any], task: Task | 
     """
     preset = GENERAL if preset_name is None else _look_up("preset", preset_name, PRESETS)
     if task is not None:
+        if needs_pixels(preset_name) and not task.has_images:
+            raise DreamerError(
+                f"The preset {preset_name!r} learns from pixels, and this env shows no picture. Pass its id, or "
+                "make_env(env, pixels=True), or choose the preset 'dmc'."
+            )
         preset = preset.adapt(preset, task)
     given = {name: value for name, value in arguments.items() if value is not None}
     # Unless given, the actor's and critic's rates follow the world model's, which may be a schedule.
@@ -36,6 +47,7 @@ def resolve(preset_name: str | None, arguments: Mapping[str, Any], task: Task | 
         **Settings.pick({**preset.settings, **unset, **with_one_schedule(given)}).flat(),
         "policy_kwargs": asdict(architecture),
         "replay_buffer_kwargs": resolve_replay(given.get("replay_buffer_kwargs", {}), preset.replay),
+        "_preset": preset_name,
         "_budget": preset.budget,
         "_rate_ratios": {part: rates[f"{part}_learning_rate"] / rates["learning_rate"] for part in ("actor", "critic")},
     }

@@ -76,6 +76,11 @@ Scheduled = Annotated[float | Callable[[float], float], Number(0, or_schedule=Tr
 OptionalScheduled = Annotated[float | Callable[[float], float] | None, Number(0, or_schedule=True, or_none=True)]
 
 
+def checked_seed(seed: Any) -> int | None:
+    """Give a seed as the plain integer that all generators take."""
+    return Number(0, 2**32 - 1, whole=True, or_none=True).check("seed", seed)
+
+
 def _check(name: str, value: Any, annotation: Any) -> Any:
     if get_origin(annotation) is Annotated:
         return annotation.__metadata__[0].check(name, value)

@@ -9,7 +9,8 @@ import torch
 from PIL import Image, ImageDraw
 
 from sb3_dreamer.dream.signals import numbers
-from sb3_dreamer.spaces.observations import Entries, channels_last, is_image
+from sb3_dreamer.spaces.images import is_image
+from sb3_dreamer.spaces.observations import Entries, channels_last
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,12 +9,13 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from sb3_dreamer.collection.vec_env import transposed_keys
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.dream.checks import checked_actions, checked_observations, require_dreamer
 from sb3_dreamer.dream.drawing import draw_observation
 from sb3_dreamer.dream.replayed import episode_starts, read_rows, rows_where
 from sb3_dreamer.dream.rollouts import Imagination
-from sb3_dreamer.dream.units import space_with_channels_last, transposed_keys, with_channels_last
+from sb3_dreamer.dream.units import space_with_channels_last, with_channels_last
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_name
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.observations import Entries, subspaces

@@ -20,7 +20,7 @@ from sb3_dreamer.dream.rollouts import Imagination
 from sb3_dreamer.dream.signals import signal_names
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import State
-from sb3_dreamer.spaces.observations import is_image
+from sb3_dreamer.spaces.images import is_image
 
 if TYPE_CHECKING:
     from sb3_dreamer.dreamer import Dreamer

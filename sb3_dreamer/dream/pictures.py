@@ -12,7 +12,8 @@ from sb3_dreamer.dream.replayed import Episode
 from sb3_dreamer.dream.rollouts import Imagination
 from sb3_dreamer.dream.signals import Choice, numbers, titles
 from sb3_dreamer.maths.records import State
-from sb3_dreamer.spaces.observations import Entries, is_image
+from sb3_dreamer.spaces.images import is_image
+from sb3_dreamer.spaces.observations import Entries
 
 CONTEXT = 5
 _HEADER, _GAP = 16, 2

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from sb3_dreamer.errors import DreamerError, unknown_name
-from sb3_dreamer.spaces.observations import Entries, is_image
+from sb3_dreamer.spaces.images import is_image
+from sb3_dreamer.spaces.observations import Entries
 
 Choice = Collection[str] | Mapping[str, str] | None
 """Signals or whole entries by name, with titles for them if it is a mapping. ``None`` leaves the choice to us."""

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import BoxActions
-from sb3_dreamer.spaces.observations import Entries, channels_come_first, subspaces
+from sb3_dreamer.spaces.observations import Entries, subspaces
 
 
 class Units:
@@ -58,15 +57,6 @@ class Units:
         if self._vec_normalize is not None:
             array = self._vec_normalize.unnormalize_reward(array)
         return array.astype(np.float32)
-
-
-def transposed_keys(space: spaces.Space, env: VecEnv | None) -> list[Hashable]:
-    """Name the images in the agent's ``space`` whose channels the env has last and SB3 moved first."""
-    images = {key: entry.shape for key, entry in subspaces(space).items() if is_image_space(entry)}
-    if env is None:  # a saved agent does not say, and nearly every env has its channels last
-        return [key for key, shape in images.items() if channels_come_first(shape)]
-    wrapper = unwrap_vec_wrapper(env, VecTransposeImage)
-    return [] if wrapper is None or wrapper.skip else list(images)
 
 
 def with_channels_last(entries: Entries, keys: Iterable[Hashable]) -> Entries:

@@ -9,13 +9,13 @@ import gymnasium as gym
 from gymnasium.wrappers import FrameStackObservation, TimeLimit, TransformReward
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
-from sb3_dreamer.config.validation import Number
+from sb3_dreamer.config.validation import Number, checked_seed
 from sb3_dreamer.envs.camera import replace_renderer
 from sb3_dreamer.envs.normalization import normalized
 from sb3_dreamer.envs.observations import FlattenToDict, MaxOfTwoFrames, PixelObservation, is_nested, is_picture
-from sb3_dreamer.envs.options import Options, Request, Size, as_path, as_size
+from sb3_dreamer.envs.options import MOST_ENVS, Options, Request, Size, as_path, as_size
 from sb3_dreamer.envs.suites.catalog import GYMNASIUM, register_env, suite_of
-from sb3_dreamer.envs.wrappers import RandomNoops, RepeatAction, RescaleAction
+from sb3_dreamer.envs.wrappers import CheckedEnv, RandomNoops, RepeatAction, RescaleAction
 from sb3_dreamer.errors import DreamerError, UnknownArgumentError, unknown_name
 
 __all__ = ["make_brax_vec_env", "make_env", "register_env"]
@@ -85,7 +85,7 @@ def make_env(
         normalize_steps=normalize_steps,
     )
     size, crop = _picture_sizes(options, image_size, center_crop)
-    seed = Number(0, 2**32 - 1, whole=True, or_none=True).check("seed", seed)
+    seed = checked_seed(seed)
     statistics = None if statistics_file is None else as_path("statistics_file", statistics_file)
 
     if isinstance(id, str):
@@ -99,6 +99,7 @@ def make_env(
         draws_with_mujoco = (isinstance(id, str) or size) and replace_renderer(env, size, options.fast_render)
         if options.fast_render and not (draws_with_mujoco or suite.draws_with_mujoco):
             raise DreamerError(f"fast_render=True is for the suites that MuJoCo draws, and {env.unwrapped} is in none.")
+        env = CheckedEnv(env, _options_to_keep(env, options, size, crop, kwargs))
         env = _with_agent_steps(env, options, suite.flickers)
         if is_nested(env.observation_space):
             env = FlattenToDict(env)
@@ -139,7 +140,7 @@ def make_brax_vec_env(
     :param kwargs: Passed to the task, such as ``backend``
     :return: The envs
     """
-    n_envs = Number(1, whole=True).check("n_envs", n_envs)
+    n_envs = Number(1, MOST_ENVS, whole=True).check("n_envs", n_envs)
     options = Options(pixels=pixels, fast_render=fast_render, action_repeat=action_repeat, time_limit=time_limit)
     if not (isinstance(id, str) and id.startswith("brax/")):
         raise DreamerError(f"{id!r} is no Brax id, such as 'brax/ant-v0'. Use SB3's make_vec_env over make_env.")
@@ -151,7 +152,7 @@ def make_brax_vec_env(
     task: Any = env.unwrapped
     pixel_space = env.observation_space if pixels else None
     batch = BraxVecEnv(task, n_envs, options.action_repeat, options.time_limit or 1000, pixel_space)
-    if seed is not None:
+    if (seed := checked_seed(seed)) is not None:
         batch.seed(seed)
         batch.action_space.seed(seed)
     return VecMonitor(batch)
@@ -169,6 +170,21 @@ def _picture_sizes(options: Options, image_size: Any, center_crop: Any) -> tuple
         if is_given:
             raise DreamerError(f"{name} applies to a picture. Add pixels=True, or leave it out.")
     return None, None
+
+
+def _options_to_keep(
+    env: gym.Env, options: Options, size: Size | None, crop: Size | None, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Give, as JSON, the arguments that make the same steps and observations again. Other keywords may be secrets."""
+    inner = env.get_wrapper_attr("make_env_options") if env.has_wrapper_attr("make_env_options") else {}
+    given = {name: value for name, value in vars(options).items() if value != Options.defaults()[name]}
+    given.pop("normalize_steps", None)  # the statistics themselves are kept
+    if size and crop:
+        given |= {"image_size": list(size), "center_crop": list(crop)}
+    if "obs_type" in kwargs:
+        given["obs_type"] = str(kwargs["obs_type"])
+    repeat = options.action_repeat * inner.get("action_repeat", 1)
+    return {"noop_max": 0, **inner, **given, "action_repeat": repeat}
 
 
 def _with_agent_steps(env: gym.Env, options: Options, flickers: bool) -> gym.Env:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import secrets
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,16 @@ from gymnasium import spaces
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.atomic import replacing
 
 Statistics = dict[str, dict[str, Any]]
 """The ``"mean"`` and ``"std"`` of each entry, as lists."""
 
-_WHOLE = "observation"  # the name of a space that is no Dict
+WHOLE = "observation"  # the name of a space that is no Dict
 
 
 def _named(value: Any) -> dict[Any, Any]:
-    return dict(value) if isinstance(value, dict | spaces.Dict) else {_WHOLE: value}
+    return dict(value) if isinstance(value, dict | spaces.Dict) else {WHOLE: value}
 
 
 def _float_entries(space: gym.Space) -> dict[Any, spaces.Box]:
@@ -35,6 +35,7 @@ class Standardize(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     def __init__(self, env: gym.Env, statistics: Statistics) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, statistics=statistics)
         super().__init__(env)
+        self.observation_statistics = statistics
         entries, self._scales = _named(env.observation_space), {}
         for key, box in _float_entries(env.observation_space).items():
             mean, std = (np.array(statistics[str(key)][name], float) for name in ("mean", "std"))
@@ -42,13 +43,13 @@ class Standardize(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
                 raise DreamerError(f"{key!r} needs a finite mean and a positive std of shape {box.shape}")
             entries[key], self._scales[key] = spaces.Box(-np.inf, np.inf, box.shape, np.float32), (mean, std)
         self._is_dict = isinstance(env.observation_space, spaces.Dict)
-        self.observation_space = spaces.Dict(entries) if self._is_dict else entries[_WHOLE]
+        self.observation_space = spaces.Dict(entries) if self._is_dict else entries[WHOLE]
 
     def observation(self, observation: Any) -> Any:
         entries = _named(observation)
         for key, (mean, std) in self._scales.items():
             entries[key] = np.asarray((entries[key] - mean) / std, np.float32)
-        return entries if self._is_dict else entries[_WHOLE]
+        return entries if self._is_dict else entries[WHOLE]
 
 
 def normalized(env: gym.Env, steps: int, path: Path | None) -> gym.Env:
@@ -91,10 +92,9 @@ def _measure(env: gym.Env, steps: int) -> Statistics:
 
 def _write(path: Path, statistics: Statistics) -> None:
     """Workers may race here. None of them sees half a file, or replaces one that another has finished."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(statistics))
-        draft.unlink() if path.exists() else draft.replace(path)
+        if not path.exists():
+            with replacing(path) as file:
+                file.write(json.dumps(statistics).encode())
     except OSError as error:
         raise DreamerError(f"Cannot write the statistics_file {str(path)!r}: {error}") from error

@@ -10,16 +10,15 @@ from PIL import Image
 
 from sb3_dreamer.envs.options import Size
 from sb3_dreamer.errors import HOW_TO_RENDER, DreamerError
+from sb3_dreamer.spaces.images import with_channels_last
 
 
 def is_picture(space: gym.Space) -> bool:
-    """Tell whether a space holds one grey or RGB picture, with its channels last."""
-    return (
-        isinstance(space, spaces.Box)
-        and space.dtype == np.uint8
-        and space.shape[2:] in ((), (1,), (3,))
-        and min((*space.shape, 0)[:2]) >= 8
-    )
+    """Tell whether a space holds one grey or RGB picture."""
+    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)):
+        return False
+    *sides, channels = with_channels_last(space.low).shape
+    return channels in (1, 3) and min(sides) >= 8
 
 
 def is_nested(space: gym.Space) -> bool:
@@ -65,14 +64,14 @@ class PixelObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     def __init__(self, env: gym.Env, size: Size, crop: Size, grayscale: bool, keep_state: bool) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, size=size, crop=crop, grayscale=grayscale, keep_state=keep_state)
         super().__init__(env)
-        state = env.observation_space
+        state: Any = env.observation_space
         self.renders = not is_picture(state)
         if self.renders and env.render_mode != "rgb_array":
             raise DreamerError(
                 f"pixels=True needs render_mode='rgb_array', and {env.unwrapped} has {env.render_mode!r}. "
                 + HOW_TO_RENDER
             )
-        grayscale = grayscale or (not self.renders and (state.shape or ())[2:] != (3,))
+        grayscale = grayscale or (not self.renders and with_channels_last(state.low).shape[2] != 3)
         self._size, self._mode, self._keep_state = size, "L" if grayscale else "RGB", keep_state
         top, left = ((side - kept) // 2 for side, kept in zip(size, crop, strict=True))
         self._window = np.s_[top : top + crop[0], left : left + crop[1]]
@@ -84,7 +83,7 @@ class PixelObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         self.observation_space = spaces.Dict({**_entries(state), "pixels": pixels}) if keep_state else pixels
 
     def observation(self, observation: Any) -> Any:
-        frame: Any = self.env.render() if self.renders else observation
+        frame: Any = self.env.render() if self.renders else with_channels_last(observation)
         if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim in (2, 3)):
             raise DreamerError(f"pixels=True needs {self.unwrapped}.render() to return an RGB array of uint8.")
         image = Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame)

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from sb3_dreamer.config.validation import Checked, Count, CountOrZero, Number
 from sb3_dreamer.errors import DreamerError
 
+MOST_ENVS = 65_536
+
 Size = tuple[int, int]
 """Height and width."""
 

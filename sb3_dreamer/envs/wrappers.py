@@ -1,6 +1,5 @@
 """Wrappers that change how an env is stepped and reset, where Gymnasium and SB3 have none that fits."""
 
-import copy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -8,24 +7,36 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.spaces.checks import BadValueError, as_numbers, checked_observation, require_real_bounds
 
 
-class CopyFinalObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """A VecEnv resets before it hands over the final observation, which an env that reuses its array has then lost."""
+class CheckedEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Makes a loosely written env strict, and refuses what a VecEnv would round or broadcast in silence.
 
-    def __init__(self, env: gym.Env) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self)
+    The env may reuse its arrays, pay rewards of shape (1,), and take no ``options``.
+
+    :param make_env_options: What ``make_env`` was asked for, for an agent to keep
+    """
+
+    def __init__(self, env: gym.Env, make_env_options: dict[str, Any] | None = None) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, make_env_options=make_env_options)
         super().__init__(env)
+        self._space = env.observation_space
+        if make_env_options is not None:
+            self.make_env_options = make_env_options
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
+        given = {} if options is None else {"options": options}
+        observation, info = self.env.reset(seed=None if seed is None else int(seed), **given)
+        return checked_observation(observation, self._space), dict(info)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return (
-            copy.deepcopy(observation) if terminated or truncated else observation,
-            reward,
-            terminated,
-            truncated,
-            info,
-        )
+        if not isinstance(reward, float):
+            if (array := as_numbers("reward", reward)).size != 1:
+                raise BadValueError(f"reward has shape {array.shape}. Make it one number.")
+            reward = float(array.item())
+        return checked_observation(observation, self._space), reward, bool(terminated), bool(truncated), dict(info)
 
 
 class RepeatAction(wrappers.RepeatAction):
@@ -37,27 +48,32 @@ class RepeatAction(wrappers.RepeatAction):
             self.metadata = {**env.metadata, "render_fps": env.metadata["render_fps"] / num_repeats}
 
 
-class RescaleAction(wrappers.RescaleAction):
-    """Offers actions in [-1, 1], and reports an executed ``info["action"]`` on that scale too."""
+class RescaleAction(gym.ActionWrapper, gym.utils.RecordConstructorArgs):
+    """Offers actions in [-1, 1], and reports an executed ``info["action"]`` on that scale too.
+
+    Gymnasium's would send a NaN where an action's two bounds are equal.
+    """
 
     def __init__(self, env: gym.Env) -> None:
         space = env.action_space
         if not (isinstance(space, spaces.Box) and space.is_bounded() and np.issubdtype(space.dtype, np.floating)):
             raise DreamerError(f"rescale_action=True needs a bounded Box of floats, and the action space is {space}.")
+        require_real_bounds(space)
         gym.utils.RecordConstructorArgs.__init__(self)
-        super().__init__(env, np.float32(-1), np.float32(1))
-        self._inner = space
+        super().__init__(env)
+        self.action_space = spaces.Box(-1, 1, space.shape, space.dtype.type)
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        self._inner, self._middle, self._radius = space, (low + high) / 2, (high - low) / 2
 
     def action(self, action: Any) -> np.ndarray:
         inner = self._inner
-        return np.clip(super().action(action), inner.low, inner.high).astype(inner.dtype)  # rounding can overshoot
+        return np.asarray(np.clip(self._middle + self._radius * action, inner.low, inner.high), inner.dtype)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = super().step(action)
         if "action" in info:
-            inner = self._inner
-            share = (np.reshape(info["action"], inner.shape) - inner.low) / (inner.high - inner.low)
-            info = {**info, "action": (2 * share - 1).astype(inner.dtype)}
+            offset = np.reshape(info["action"], self._inner.shape) - self._middle
+            info = {**info, "action": (offset / np.where(self._radius, self._radius, 1)).astype(self._inner.dtype)}
         return observation, reward, terminated, truncated, info
 
 

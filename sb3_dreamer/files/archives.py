@@ -5,15 +5,15 @@ import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.save_util import open_path
 
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.files.atomic import File
+from sb3_dreamer.files.names import File, is_nested, path_to_read, refuse_other_kind
 
 _MOST_EXPANSION = 1100  # deflate reaches 1032
+_OTHER_FILES = {b"\x80": "a pickle, such as SAC's replay or VecNormalize's statistics", b"\x08": "an ONNX graph"}
 
 
 class NewerFormatError(DreamerError):
@@ -26,16 +26,20 @@ def opened_archive(path: File, suffix: str, kind: str) -> Iterator[zipfile.ZipFi
 
     :param kind: What the file should be, such as ``"replay file"``
     """
-    file = open_path(Path(path) if isinstance(path, os.PathLike) else path, "r", suffix=suffix)
+    file = open_path(path_to_read(path, suffix) if isinstance(path, str | os.PathLike) else path, "r")
     try:
         if not (size := file.seek(0, os.SEEK_END)):
             raise ValueError("it is empty")
         if not zipfile.is_zipfile(file):
             file.seek(0)
-            raise ValueError("it was cut short" if file.read(2) == b"PK" else "it is no zip archive")
+            if (start := file.read(2)) == b"PK":
+                raise ValueError("it was cut short")
+            other = _OTHER_FILES.get(start[:1], "no zip archive")
+            raise DreamerError(f"{path} is {other}, so it is no {kind}. Name a file that Dreamer saved as one.")
+        refuse_other_kind(path, file, suffix)
         with zipfile.ZipFile(file) as archive:
-            if min((member.header_offset for member in archive.infolist()), default=0):
-                raise ValueError("it was cut short, or has bytes missing or added")  # zipfile found a nested archive
+            if is_nested(archive):
+                raise ValueError("it was cut short, or has bytes missing or added")
             claimed = sum(m.file_size / (_MOST_EXPANSION if m.compress_type else 1) for m in archive.infolist())
             if claimed > size:
                 raise ValueError(f"it claims more than its {size} bytes can hold")

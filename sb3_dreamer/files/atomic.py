@@ -1,18 +1,16 @@
 """Writing files so that a kill, a full disk or an exception leaves the previous one whole."""
 
 import glob
-import io
 import os
 import shutil
 import time
 import uuid
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-File = str | Path | io.BufferedIOBase
+from sb3_dreamer.files.names import File, path_to_write
 
 _ABANDONED_AFTER = 600  # seconds without a write, after which a partial file's writer is taken for dead
 
@@ -22,12 +20,12 @@ def replacing(target: File, suffix: str = "") -> Iterator[Any]:
     """Give a file to write, which takes the place of ``target`` once it is whole and on the disk.
 
     :param target: A path, read as SB3 reads it, or a file that the caller opened and will close
-    :param suffix: Added to a path that has none
+    :param suffix: That of the kind of file; see :func:`path_to_write`
     """
     if not isinstance(target, str | os.PathLike):
         yield target
         return
-    path = _destination(Path(target), suffix)
+    path = path_to_write(target, suffix).resolve()  # a link keeps pointing at the file
     if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
         with path.open("wb") as file:
             yield file
@@ -65,12 +63,3 @@ def rename_durably(source: Path, target: Path) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
-
-
-def _destination(path: Path, suffix: str) -> Path:
-    if suffix and not path.suffix:
-        path = Path(f"{path}.{suffix}")
-    while path.is_dir():
-        warnings.warn(f"Path '{path}' is a folder. Will save instead to {path}_2", stacklevel=1)
-        path = Path(f"{path}_2")
-    return path.resolve()  # a link keeps pointing at the file

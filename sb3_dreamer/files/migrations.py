@@ -16,7 +16,7 @@ AGENT_FORMAT = 2
 
 # What an older agent trained with, in effect, wherever its file is silent. No preset has a say in this.
 FORMAT_1_SETTINGS = Settings.defaults()
-FORMAT_1_POLICY_KWARGS = Architecture.defaults()
+FORMAT_1_POLICY_KWARGS = Architecture.defaults() | {"pad_classes": True}
 
 # Format 1 kept each optimiser's moments as one flat vector, over the policy's entries under these prefixes.
 _FORMAT_1_GROUPS = {

@@ -25,6 +25,7 @@ from sb3_dreamer.learning.learner import Learner, UpdateRequest, UpdateResult
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.runtime.interruptions import interruptible, uninterruptible
 from sb3_dreamer.runtime.stopwatch import Stopwatch
+from sb3_dreamer.spaces.transfer import float32_by_default
 
 
 class _Snapshot(NamedTuple):
@@ -79,6 +80,10 @@ class Background:
         if self._real_time:
             self._refresh()
 
+    def add_to_latest_rewards(self, bonus: np.ndarray) -> None:
+        """Do that in replay, once the latest step is there."""
+        self._pending.append(self._executor.submit(self._replay.add_to_latest_rewards, bonus))
+
     def request(self, request: UpdateRequest) -> None:
         """Begin updates. Wait for the request before this one or, in real time, let this one take its place."""
         if self._error is not None:  # also where a callback met it first, and swallowed it
@@ -96,7 +101,7 @@ class Background:
             self._refresh()
 
     def wait(self) -> None:
-        """Return when the networks and replay are at rest. They stay so until the next request."""
+        """Return when the networks and replay have stopped changing. They stay so until the next request."""
         if threading.current_thread() is self._caller:
             if self._real_time:
                 self._first_wanted = self._requests + 1
@@ -151,6 +156,7 @@ class Background:
                 torch.cuda.current_stream(self.acting_policy.device).synchronize()
             self._acting_version, self._fresh = self._fresh.version, None
 
+    @float32_by_default
     def _work(self, request: UpdateRequest, number: int) -> tuple[UpdateResult, _Snapshot | None]:
         """Run on the learner's thread."""
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.collection.collector import ActionChoice, Collector, reset_noise
 from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.background import Background
 from sb3_dreamer.learning.learner import Learner, UpdateRequest, UpdateResult
 from sb3_dreamer.learning.schedule import Counters
@@ -19,9 +20,12 @@ from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.devices import existing_device
 from sb3_dreamer.runtime.distributed import Facts, Ranks
+from sb3_dreamer.runtime.fast_path import FastPath
 from sb3_dreamer.runtime.interruptions import pending_signal
 from sb3_dreamer.runtime.randomness import Randomness
 from sb3_dreamer.runtime.stopwatch import Stopwatch
+from sb3_dreamer.spaces.checks import check_finite
+from sb3_dreamer.spaces.transfer import float32_by_default
 
 T = TypeVar("T")
 
@@ -40,12 +44,14 @@ class Step(NamedTuple):
 class Trainer:
     """A collector and a learner, with their generators and counts. It knows nothing of callbacks, logs or files."""
 
+    @float32_by_default
     def __init__(self, policy: DreamerPolicy, settings: Settings, n_envs: int, ranks: Ranks) -> None:
         self.ranks, self.counters, self.stopwatch = ranks, Counters(), Stopwatch()
         self.randomness = Randomness(policy.device)
         self.collector = Collector(policy, n_envs, self.randomness, self.stopwatch)
         self.learner = Learner(policy, settings, self.stopwatch, ranks)
         self.background: Background | None = None
+        self._first_buffer = policy.actor_critic.return_range  # moving a module replaces its buffers
 
     @property
     def settings(self) -> Settings:
@@ -78,7 +84,7 @@ class Trainer:
             self.collector.noise = state.get("noise", self.collector.noise)
 
     def choice(self, learning_starts: int, noise: float, action_noise: ActionNoise | None) -> ActionChoice:
-        """Say how the next action departs from the policy's."""
+        """Say who chooses the next action, and what noise is added to it."""
         warming_up = self.counters.collected_steps < self.counters.random_steps(learning_starts)
         return ActionChoice(warming_up, self._explores, noise, action_noise)
 
@@ -95,10 +101,30 @@ class Trainer:
         self.counters.record_step(steps, int(step.dones.sum()), self.settings.run, can_sample)
         return step
 
+    def add_to_latest_rewards(self, bonus: np.ndarray, env: VecEnv, replay: SequenceReplayBuffer) -> None:
+        """Change the stored rewards of the latest step by ``bonus``, which is on the scale that ``env`` gives."""
+        check_finite("The reward that a callback edited", bonus)
+        (self.background or replay).add_to_latest_rewards(Normalization(env).undo_for_reward(bonus.reshape(-1)))
+
+    def follow_policy(self) -> None:
+        """Drop what is bound to the policy's memory, if ``policy.to`` has moved it since."""
+        if self._policy_has_moved:
+            policy, device = self.learner.policy, self._first_buffer.device
+            if policy.device != device:
+                raise DreamerError(f"The policy was moved to {policy.device}. To train, call policy.to('{device}').")
+            self.learner.fast_path = FastPath(policy, self.settings.run)
+            self._first_buffer = policy.actor_critic.return_range
+
+    @property
+    def _policy_has_moved(self) -> bool:
+        return self.learner.policy.actor_critic.return_range is not self._first_buffer
+
     @property
     def acting_function(self) -> ActingFunction | None:
-        """The fast form of the policy's ``act``, unless a copy of the policy is acting."""
-        return None if self.background else self.learner.fast_path.acting(self.learner.optimizers.updates)
+        """The fast form of the policy's ``act``, unless a copy is acting or the policy has been moved."""
+        if self.background or self._policy_has_moved:
+            return None
+        return self.learner.fast_path.acting(self.learner.optimizers.updates)
 
     def end_rollout(self, replay: SequenceReplayBuffer) -> int:
         """Give the number of updates that are owed."""
@@ -108,6 +134,7 @@ class Trainer:
         """Describe updates as they would be run now."""
         return UpdateRequest(updates, batch_size, rates, self._explores, Normalization(env), self.randomness.updates)
 
+    @float32_by_default
     def train(self, replay: SequenceReplayBuffer, request: UpdateRequest) -> UpdateResult:
         """Run updates on this thread. A signal cuts them short, unless other ranks would then wait for this one."""
         return self.learner.train(replay, request, pending_signal if self.ranks.size == 1 else lambda: False)

@@ -159,37 +159,49 @@ class TruncatedGaussian(ActionDistribution):
 
 
 class Categorical(ActionDistribution):
-    """One straight-through one-hot for each discrete variable, padded to the largest number of classes."""
+    """One straight-through one-hot for each discrete variable.
 
-    possible: Tensor  # (K, V), false for padding
-    uniform: Tensor  # (K, V)
+    :param groups: The variables' numbers of classes. Each group is a flat (K, V), padded to its widest variable
+    """
 
-    def __init__(self, classes: list[int], unimix: float) -> None:
-        super().__init__(max(classes) * len(classes), len(classes))
-        self.unimix = unimix
-        possible = torch.arange(max(classes)).unsqueeze(-1) < torch.tensor(classes)
-        self.register_buffer("possible", possible, persistent=False)
-        self.register_buffer("uniform", possible / possible.sum(0), persistent=False)
+    possible: Tensor  # (A,), false for padding
+    uniform: Tensor  # (A,)
 
-    def probs(self, output: Tensor) -> Tensor:
-        """Read the actor's output as (..., K, V) probabilities."""
-        logits = output.unflatten(-1, self.possible.shape).where(self.possible, -math.inf)
-        return torch.lerp(logits.softmax(-2), self.uniform, self.unimix)
+    def __init__(self, groups: list[list[int]], unimix: float) -> None:
+        masks = [torch.arange(max(classes)).unsqueeze(-1) < torch.tensor(classes) for classes in groups]
+        super().__init__(sum(mask.numel() for mask in masks), sum(map(len, groups)))
+        self.unimix, self._shapes = unimix, [tuple(mask.shape) for mask in masks]
+        self.register_buffer("possible", torch.cat([mask.flatten() for mask in masks]), persistent=False)
+        self.register_buffer("uniform", torch.cat([(mask / mask.sum(0)).flatten() for mask in masks]), persistent=False)
+
+    def probs(self, output: Tensor) -> list[Tensor]:
+        """Read the actor's output as (..., K, V) probabilities for each group."""
+        pairs = zip(self._by_group(output.where(self.possible, -math.inf)), self._by_group(self.uniform), strict=True)
+        return [torch.lerp(logits.softmax(-2), uniform, self.unimix) for logits, uniform in pairs]
 
     def random_action(self, uniform: Tensor) -> Tensor:
         return self.draw(uniform.new_zeros(*uniform.shape[:-1], self.input_size), uniform)
 
     def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
-        return categorical.sample(self.probs(output), noise)
+        counts = [variables for _, variables in self._shapes]
+        noises = [None] * len(counts) if noise is None else noise.split(counts, -1)
+        return torch.cat([categorical.sample(*pair) for pair in zip(self.probs(output), noises, strict=True)], -1)
 
     def log_prob(self, output: Tensor, draw: Tensor) -> Tensor:
-        return (categorical.safe_log(self.probs(output)).flatten(-2) * draw).sum(-1)
+        return (categorical.safe_log(self._flat_probs(output)) * draw).sum(-1)
 
     def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
-        return categorical.entropy(self.probs(output))
+        return categorical.entropy(self._flat_probs(output).unsqueeze(-1))
 
     def distance(self, output: Tensor, other: Tensor) -> Tensor:
-        return (self.probs(output) - self.probs(other)).abs().sum(-2).mean(-1) / 2
+        return (self._flat_probs(output) - self._flat_probs(other)).abs().sum(-1) / (2 * self.noise_size)
 
     def saturation(self, output: Tensor) -> Tensor:
-        return (output * self.possible.flatten()).square().sum(-1)
+        return (output * self.possible).square().sum(-1)
+
+    def _flat_probs(self, output: Tensor) -> Tensor:
+        return torch.cat([probs.flatten(-2) for probs in self.probs(output)], -1)
+
+    def _by_group(self, flat: Tensor) -> list[Tensor]:
+        pieces = flat.split([math.prod(shape) for shape in self._shapes], -1)
+        return [piece.unflatten(-1, shape) for piece, shape in zip(pieces, self._shapes, strict=True)]

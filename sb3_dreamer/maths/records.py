@@ -52,6 +52,7 @@ class Batch(NamedTuple):
     is_last: Tensor  # (T, B), bool: the episode ended, for whatever reason
     is_terminal: Tensor  # (T, B), bool: all later reward is zero
     context: Tensor | None  # (B, ...), the stored latent of the row before row 0
+    extras: dict[str, Tensor] = {}  # noqa: RUF012  # each (T, B, ...), replay's further columns by name
 
 
 class ImaginationNoise(NamedTuple):

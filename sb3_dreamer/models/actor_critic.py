@@ -50,7 +50,7 @@ class ActorCritic(nn.Module):
     def __init__(self, architecture: Architecture, actions: ActionCodec, feature_size: int) -> None:
         super().__init__()
         self.distribution = (
-            distributions.Categorical(actions.classes.tolist(), architecture.actor_unimix)
+            distributions.Categorical(actions.grouped_classes, architecture.actor_unimix)
             if isinstance(actions, DiscreteActions)
             else _CONTINUOUS[architecture.actor_distribution](actions.size)
         )

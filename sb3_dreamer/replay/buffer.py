@@ -15,17 +15,19 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.config.settings import ReplaySettings
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.files.atomic import File
+from sb3_dreamer.files.names import File
 from sb3_dreamer.maths.records import Batch
-from sb3_dreamer.replay.files import Contents, describe_spaces, read_replay, write_replay
+from sb3_dreamer.replay.files import describe_spaces, read_replay, write_replay
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.replay.placement import Placement
-from sb3_dreamer.replay.storage import LATENT, Streams
+from sb3_dreamer.replay.samplers import Sampler, new_rows_first, uniform
+from sb3_dreamer.replay.schema import FLAGS, LATENT, Schema, observation_columns, row_schema
+from sb3_dreamer.replay.storage import Contents, Streams
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import ObservationCodec
 from sb3_dreamer.spaces.transfer import to_device
 
-_FLAGS = ("is_first", "is_last", "is_terminal")
+_SB3_ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"
 
 
 class Windows(NamedTuple):
@@ -51,6 +53,9 @@ class SequenceReplayBuffer(ReplayBuffer):
     :param latent_size: Numbers kept with each row for a sequence to start from; 0 to keep none
     :param storage: Where rows are kept. ``"auto"`` is memory if they fit, and else the disk, with a warning
     :param folder: Where on the disk; ``None`` for the system's temporary folder. Nothing is ever left in it
+    :param pad_classes: As in the policy's ``policy_kwargs``
+    :param extra_columns: Further columns, each with a default. A batch has them in ``extras``
+    :param sampler: Chooses the windows of a batch, in place of what ``online_queue`` selects
     """
 
     streams: Streams
@@ -70,6 +75,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         latent_size: int = 0,
         storage: Literal["auto", "memory", "disk"] = "auto",
         folder: str | Path | None = None,
+        pad_classes: bool = False,
+        extra_columns: Schema | None = None,
+        sampler: Sampler | None = None,
     ) -> None:
         # The parents' constructors allocate everything up front, and refuse some of our spaces.
         self.buffer_size = buffer_size
@@ -77,14 +85,17 @@ class SequenceReplayBuffer(ReplayBuffer):
         self.action_space = action_space
         self.device = get_device(device)
         self.n_envs = n_envs
-        self._online_queue = online_queue
-        self._latent_size = latent_size
-        self._observations = ObservationCodec(observation_space)
-        self._actions = action_codec(action_space)
-        self._columns = {key: f"observation{index}" for index, key in enumerate(self._observations.entries)}
+        self.sampler = sampler or (new_rows_first if online_queue else uniform)
+        self._options = dict(
+            online_queue=online_queue, latent_size=latent_size, pad_classes=pad_classes, extra_columns=extra_columns
+        ) | ({"sampler": sampler} if sampler else {})
+        self._latent_size, self._extras = latent_size, dict(extra_columns or {})
+        self._observations = ObservationCodec(observation_space, pad_classes)
+        self._actions = action_codec(action_space, pad_classes)
+        self._columns = observation_columns(observation_space)
         checked = ReplaySettings(online_queue, bool(latent_size), storage, folder)  # type: ignore[arg-type]
         self._placement = Placement(checked.storage, checked.folder)
-        self.rng = np.random.default_rng(np.random.randint(2**31))
+        self.rng = np.random.default_rng(torch.initial_seed())  # follows SB3's seeding, and draws nothing from it
         self._lock = threading.Lock()
         self.reset()
         self.batch_length = batch_length
@@ -132,23 +143,14 @@ class SequenceReplayBuffer(ReplayBuffer):
 
     def reset(self) -> None:
         """Drop all rows."""
-        float32 = np.dtype(np.float32)
-        layout = {self._columns[key]: (space.shape, space.dtype) for key, space in self._observations.entries.items()}
-        layout |= {"action": (self._actions.space.shape, self._actions.stored_dtype), "reward": ((), float32)}
-        layout |= dict.fromkeys(_FLAGS, ((), np.dtype(bool)))
-        if self._latent_size:
-            layout[LATENT] = (self._latent_size,), float32
+        layout = row_schema(self.observation_space, self.action_space, self._latent_size) | self._extras
         streams = Streams(self.n_envs, self.buffer_size // self.n_envs, layout, self._placement)
         self.contents = Contents(streams, np.zeros(self.n_envs, np.int64), None)
 
-    def reserve(self, steps: int | None = None) -> None:
-        """Find room in memory or on disk now, or raise and name a ``buffer_size`` that would fit.
-
-        :param steps: Steps still to come, all envs together; ``None`` to find room for the whole buffer
-        """
+    def reserve(self, steps: int) -> None:
+        """Find room for ``steps`` more steps, all envs together, or raise with a ``buffer_size`` that would fit."""
         # Each episode takes one row more than it has steps. Should that come to more, room is sought again.
-        more = self.streams.capacity if steps is None else int(1.05 * steps / self.n_envs)
-        self.streams.reserve(int(self.streams.written.max()) + more)
+        self.streams.reserve(int(self.streams.written.max()) + int(1.05 * steps / self.n_envs))
 
     @property
     def contents(self) -> Contents:
@@ -171,12 +173,19 @@ class SequenceReplayBuffer(ReplayBuffer):
         """Replace the rows held. The buffer grows if the file holds more than it does."""
         self.contents = read_replay(path, self.streams, describe_spaces(self.observation_space, self.action_space))
 
+    def __getattr__(self, name: str) -> Any:
+        advice = (
+            " Dreamer's replay holds sequences, not SB3's arrays of transitions. Use replay_buffer.sample(n), or read "
+            "all rows with numpy.load from a file of model.save_replay_buffer()."
+        )
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{advice * (name in _SB3_ARRAYS)}")
+
     def __getstate__(self) -> dict[str, Any]:
         # A pickle holds the file format, so that it has no unused rows and names no private class.
         self.save(file := io.BytesIO())
         public = ("buffer_size", "observation_space", "action_space", "n_envs", "batch_length")
         arguments = {name: getattr(self, name) for name in public} | vars(self._placement)
-        arguments |= dict(device=str(self.device), online_queue=self._online_queue, latent_size=self._latent_size)
+        arguments |= {"device": str(self.device), **self._options}
         return {"arguments": arguments, "file": file.getvalue(), "rng": self.rng}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -193,6 +202,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         done: np.ndarray,
         infos: list[dict[str, Any]],
         latent: np.ndarray | None = None,
+        **extras: np.ndarray,
     ) -> None:
         """Store one step of every env, given as to SB3's buffers.
 
@@ -203,31 +213,34 @@ class SequenceReplayBuffer(ReplayBuffer):
         :param done: Whether each episode ended
         :param infos: ``"TimeLimit.truncated"`` marks an ending that is not terminal
         :param latent: The agent's state at ``obs``, (n_envs, latent_size)
+        :param extras: Values of the extra columns at ``obs``, each (n_envs, ...)
         """
-        with self._lock:
-            self._add(obs, next_obs, action, reward, done, infos, latent)
-
-    def _add(
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]], latent: Any
-    ) -> None:
-        self.streams.claim(int(self.streams.written.max()) + 2)  # a full disk must not leave half a step
-        everyone, self.stamp = np.arange(self.n_envs), None
-        if not self._mid_episode.all():
-            starting = np.flatnonzero(~self._mid_episode)
-            first = {name: values[starting] for name, values in self._observation_columns(obs).items()}
-            self.streams.append(starting, {**first, "is_first": True})
         if latent is not None and self._latent_size:
-            self.streams.write(LATENT, everyone, self.streams.written - 1, latent)
+            extras[LATENT] = latent
         is_last = np.array(done, bool).reshape(self.n_envs)
         truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-        step = {
-            "action": np.reshape(action, (self.n_envs, *self._actions.space.shape)),
-            "reward": np.reshape(reward, self.n_envs),
+        arrival = self._observation_columns(next_obs) | {
+            "action": np.asarray(action).reshape(self.n_envs, *self._actions.space.shape),
+            "reward": np.asarray(reward).reshape(self.n_envs),
             "is_last": is_last,
             "is_terminal": is_last & ~truncated,
         }
-        self.streams.append(everyone, {**self._observation_columns(next_obs), **step})
-        self._mid_episode = ~is_last
+        with self._lock:
+            streams, everyone, self.stamp = self.streams, np.arange(self.n_envs), None
+            streams.claim(int(streams.written.max()) + 2)  # a full disk must not leave half a step
+            if not self._mid_episode.all():
+                starting = np.flatnonzero(~self._mid_episode)
+                first = {name: values[starting] for name, values in self._observation_columns(obs).items()}
+                streams.append(starting, {**first, "is_first": True})
+            for name, values in extras.items():
+                streams.write(name, everyone, streams.written - 1, values)
+            streams.append(everyone, arrival)
+            self._mid_episode = ~is_last
+
+    def add_to_latest_rewards(self, bonus: np.ndarray) -> None:
+        """Add ``bonus`` (n_envs,) to the rewards of the step that was stored last."""
+        latest = Windows(np.arange(self.n_envs), self.streams.written[None] - 1)
+        self.write_back("reward", latest, self.streams.read("reward", *latest) + bonus)
 
     def end_episodes(self) -> None:
         """Mark the episodes under way as ended but not terminal, because the next step will not continue them."""
@@ -245,39 +258,30 @@ class SequenceReplayBuffer(ReplayBuffer):
             return self.read(self.choose(batch_size), Normalization(env))
 
     def choose(self, batch_size: int) -> Windows:
-        """Pick windows from the online queue, and then uniformly with replacement."""
+        """Have the sampler pick the windows of a batch."""
         self.require_sequence()
-        oldest = self.streams.oldest
-        counts = np.maximum(self.streams.written - oldest - self._window + 1, 0)
-        ends = counts.cumsum()
-        picks = self.rng.integers(ends[-1], size=batch_size)
-        streams = np.searchsorted(ends, picks, side="right")
-        starts = oldest[streams] + picks - (ends - counts)[streams]
-        if self._online_queue:
-            self._serve_queue(streams, starts)
+        contents = Contents(self.streams, self._queue_start, self.stamp)
+        streams, starts = self.sampler(contents, self._window, batch_size, self.rng)
         return Windows(streams, starts + np.arange(self._window - self.batch_length, self._window)[:, None])
 
     def read(self, windows: Windows, normalization: Normalization | None = None) -> Batch:
         """Gather the rows of ``windows`` as tensors."""
-
-        def tensor(array: np.ndarray) -> torch.Tensor:
-            return to_device(array, self.device)
-
+        streams, device, normalization = self.streams, self.device, normalization or Normalization(None)
         for name in self._columns.values():
-            self.streams.prefetch(name, windows.streams, windows.rows[0], len(windows.rows))
-        normalization = normalization or Normalization(None)
-        entries = normalization.apply({key: self.streams.read(name, *windows) for key, name in self._columns.items()})
-        reward = normalization.apply_to_reward(self.streams.read("reward", *windows))
-        flags = {name: tensor(self.streams.read(name, *windows)) for name in _FLAGS}
-        action = self._actions.to_model(self.streams.read("action", *windows), self.device)
+            streams.prefetch(name, windows.streams, windows.rows[0], len(windows.rows))
+        rows = streams.read_all(*windows, (name for name in streams.layout if name != LATENT))
+        entries = normalization.apply({key: rows[name] for key, name in self._columns.items()})
+        flags = {name: to_device(rows[name], device) for name in FLAGS}
         context = None
         if self._latent_size:
-            context = tensor(self.streams.read(LATENT, windows.streams, windows.rows[0] - 1))
+            context = to_device(streams.read(LATENT, windows.streams, windows.rows[0] - 1), device)
         return Batch(
-            observation=self._observations.to_tensors(entries, self.device),
-            action=action * ~flags["is_first"].unsqueeze(-1),  # a stored discrete 0 is a real action
-            reward=tensor(reward),
+            observation=self._observations.to_tensors(entries, device),
+            # No action leads to a first row, but a stored discrete 0 would be read as one.
+            action=self._actions.to_model(rows["action"], device) * to_device(~rows["is_first"][..., None], device),
+            reward=to_device(normalization.apply_to_reward(rows["reward"]), device),
             context=context,
+            extras={name: to_device(rows[name], device) for name in self._extras},
             **flags,
         )
 
@@ -290,28 +294,24 @@ class SequenceReplayBuffer(ReplayBuffer):
         entries = {key: self.streams.read(self._columns[key], streams, rows) for key in keys}
         return self._observations.vector(normalization.apply(entries))
 
-    def refresh_latents(self, windows: Windows, latents: torch.Tensor) -> None:
-        """Replace the stored latents of ``windows`` by ``latents`` (T, B, latent_size), but not in evicted rows."""
-        if not self._latent_size:
-            return
-        values = latents.cpu().numpy()
-        # A float16 overflow costs one update. Stored, it would spoil every later one that starts there.
-        fit = (windows.rows >= self.streams.oldest[windows.streams]) & np.isfinite(values).all(-1)
-        self.streams.write(LATENT, np.broadcast_to(windows.streams, fit.shape)[fit], windows.rows[fit], values[fit])
+    def write_back(self, name: str, windows: Windows, values: np.ndarray) -> None:
+        """Replace an editable column of ``windows`` by ``values`` (T, B, ...), but not in rows evicted since."""
+        assert self.streams.layout[name].editable, f"checkpoints would miss changes to {name}"
+        streams, rows = windows
+        # A float16 overflow costs one update. Stored, it would spoil every later one that reads it.
+        is_held, is_finite = rows >= self.streams.oldest[streams], np.isfinite(values)
+        if not (is_held.all() and is_finite.all()):
+            fit = is_held & is_finite.reshape(*rows.shape, -1).all(-1)
+            streams, rows, values = np.broadcast_to(streams, fit.shape)[fit], rows[fit], values[fit]
+        self.streams.write(name, streams, rows, values)
 
-    def _serve_queue(self, streams: np.ndarray, starts: np.ndarray) -> None:
-        """Overwrite the first picks with the windows that have waited longest."""
-        self._queue_start = np.maximum(self._queue_start, self.streams.oldest)
-        for index in range(len(streams)):
-            waiting = self.streams.written - self._queue_start
-            stream = waiting.argmax()
-            if waiting[stream] < self._window:
-                return
-            streams[index], starts[index] = stream, self._queue_start[stream]
-            self._queue_start[stream] += self._window
+    def refresh_latents(self, windows: Windows, latents: torch.Tensor) -> None:
+        """Write back ``latents`` (T, B, latent_size), if any are kept."""
+        if self._latent_size:
+            self.write_back(LATENT, windows, latents.cpu().numpy())
 
     def _observation_columns(self, observation: Any) -> dict[str, np.ndarray]:
         return {
-            self._columns[key]: np.reshape(values, (self.n_envs, *self._observations.entries[key].shape))
+            self._columns[key]: np.asarray(values).reshape(self.n_envs, *self._observations.entries[key].shape)
             for key, values in self._observations.split(observation).items()
         }

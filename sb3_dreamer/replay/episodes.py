@@ -1,6 +1,7 @@
 """From one recorded episode, in the env's own units, to checked replay rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from gymnasium import spaces
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.replay.schema import observation_columns
 from sb3_dreamer.spaces.actions import action_codec
-from sb3_dreamer.spaces.discrete import classes_and_starts
-from sb3_dreamer.spaces.observations import is_image, subspaces
+from sb3_dreamer.spaces.checks import as_numbers, check_finite, checked_array, entry_name, refuse_any
+from sb3_dreamer.spaces.observations import subspaces
 
 Episode = dict[str, np.ndarray]
 """Replay's columns for one episode of T steps, each (T + 1, ...)."""
@@ -34,115 +36,93 @@ def episode_rows(
     }
 
 
-def observation_columns(buffer: SequenceReplayBuffer) -> dict[Any, str]:
-    """Name the column of each observation entry."""
-    return {key: f"observation{index}" for index, key in enumerate(subspaces(buffer.observation_space))}
-
-
-def shapes_taken(space: Any) -> list[tuple[int, ...]]:
-    """List an entry's own shape and, for an image that SB3 may have transposed, the env's."""
-    shape = space.shape
-    return [shape, (*shape[1:], shape[0])] if is_image(space) and len(shape) == 3 else [shape]
-
-
 def checked_episode(episode: Mapping[str, Any], buffer: SequenceReplayBuffer) -> Episode:
     """Convert a dict that has :data:`KEYS`, or say what is wrong with it."""
     if missing := [key for key in KEYS if key not in episode]:
         raise DreamerError(f"It lacks the keys {missing}. Expected {list(KEYS)}, but found {list(episode)[:20]}.")
-    rewards = _numbers("rewards", episode["rewards"])
+    rewards = as_numbers("rewards", episode["rewards"])
     if rewards.ndim != 1 or not (steps := len(rewards)):
-        raise DreamerError(f"Its rewards have shape {rewards.shape}. Expected one number a step, and a step or more.")
+        raise DreamerError(f"rewards has shape {rewards.shape}. Expected one number a step, and a step or more.")
+    check_finite("rewards", rewards)
     terminated, _ = (_ends_with(key, episode[key], steps) for key in ("terminations", "truncations"))
     return episode_rows(
-        _observations(episode["observations"], steps, buffer),
+        _observations(episode["observations"], steps, buffer.observation_space),
         _stored_actions(episode["actions"], steps, buffer.action_space),
-        _cast("rewards", rewards, np.dtype(np.float32)),
+        rewards.astype(np.float32),
         terminated,
     )
 
 
-def _observations(given: Any, steps: int, buffer: SequenceReplayBuffer) -> dict[str, np.ndarray]:
-    entries, columns = subspaces(buffer.observation_space), {}
-    if not isinstance(buffer.observation_space, spaces.Dict):
+def is_flat(dataset: Mapping[str, Any]) -> bool:
+    """Tell D4RL's layout, with all steps of all episodes in one array for each key, from a single episode."""
+    return "terminals" in dataset or "next_observations" in dataset
+
+
+def split_flat(dataset: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Cut D4RL's layout into dicts that have :data:`KEYS`."""
+    ends = "terminals" if "terminals" in dataset else "terminations"
+    if missing := [key for key in ("observations", "actions", "rewards", ends) if key not in dataset]:
+        raise DreamerError(f"The flat dataset lacks the keys {missing}, and has {list(dataset)[:20]}.")
+    rewards, actions = as_numbers("rewards", dataset["rewards"]).ravel(), as_numbers("actions", dataset["actions"])
+    terminal = as_numbers(ends, dataset[ends]).ravel() != 0
+    timeouts = dataset.get("timeouts", dataset.get("truncations", np.zeros(len(rewards))))
+    cut = as_numbers("timeouts", timeouts).ravel() != 0
+    before = _entries("observations", dataset["observations"])
+    after = _entries("next_observations", dataset["next_observations"]) if "next_observations" in dataset else None
+    arrays = [rewards, actions, terminal, cut, *before.values(), *(after or {}).values()]
+    if len({array.shape[:1] for array in arrays}) > 1 or (after and after.keys() != before.keys()):
+        raise DreamerError(f"A flat dataset needs one row a step in each array, not {[a.shape for a in arrays]}.")
+    for key in after or ():  # D4RL's qlearning_dataset() leaves the timeouts out
+        cut[:-1] |= (after[key][:-1] != before[key][1:]).any(tuple(range(1, before[key].ndim)))  # type: ignore[index]
+    for start, stop in pairwise(np.unique([0, *np.flatnonzero(terminal | cut) + 1, len(rewards)])):
+        # With no record of where the last step led, it is dropped. A termination is too telling for that.
+        if (end := stop if after or terminal[stop - 1] else stop - 1) > start:
+            final = after or before
+            entries = {key: np.concatenate([before[key][start:end], final[key][stop - 1 : stop]]) for key in before}
+            steps = [array[start:end] for array in (actions, rewards, terminal, cut)]
+            yield dict(zip(KEYS, [entries.get(None, entries), *steps], strict=True))
+
+
+def _entries(name: str, given: Any) -> dict[Any, np.ndarray]:
+    named = given if isinstance(given, Mapping) else {None: given}
+    return {key: as_numbers(entry_name(name, key), values) for key, values in named.items()}
+
+
+def _observations(given: Any, steps: int, space: spaces.Space) -> dict[str, np.ndarray]:
+    entries, columns = subspaces(space), {}
+    if not isinstance(space, spaces.Dict):
         given = {None: given}
     elif not isinstance(given, Mapping) or set(given) != set(entries):
         found = f"the keys {list(given)}" if isinstance(given, Mapping) else f"a {type(given).__name__}"
-        raise DreamerError(f"Its observations must be one dict of arrays with the keys {list(entries)}, not {found}.")
-    for key, column in observation_columns(buffer).items():
-        name, space = "observations" if key is None else f"observations[{key!r}]", entries[key]
-        values = _numbers(name, given[key])
-        _require_shape(name, values, steps + 1, shapes_taken(space), "the reset's, and one for each reward")
-        if values.shape[1:] != space.shape:
-            values = np.moveaxis(values, -1, 1)
-        if not isinstance(space, spaces.Box):
-            _require_within(name, values, space)
-        columns[column] = _cast(name, values, buffer.streams.layout[column][1])
+        raise DreamerError(f"observations must be one dict of arrays with the keys {list(entries)}, not {found}.")
+    for key, column in observation_columns(space).items():
+        name = entry_name("observations", key)
+        values = checked_array(name, given[key], entries[key], most_axes=1)
+        _require_shape(name, values, (steps + 1, *entries[key].shape), "the reset's, and one for each reward")
+        columns[column] = values.astype(entries[key].dtype, copy=False)
     return columns
 
 
 def _stored_actions(given: Any, steps: int, space: Any) -> np.ndarray:
-    actions = _numbers("actions", given)
-    _require_shape("actions", actions, steps, [space.shape], "one for each reward")
-    _require_within("actions", actions, space)
-    if isinstance(space, spaces.Box):
-        return action_codec(space).from_env(actions).clip(-1, 1)
-    return _cast("actions", actions, space.dtype)
+    actions = checked_array("actions", given, space, most_axes=1)
+    _require_shape("actions", actions, (steps, *space.shape), "one for each reward")
+    if not isinstance(space, spaces.Box):
+        return actions.astype(space.dtype)
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    slack = _ROUNDING * np.maximum(np.abs(low), np.abs(high))
+    fix = f"That is outside {space}. Give them in the env's units, clipped as the env clips them."
+    refuse_any("actions", actions, (actions < low - slack) | (actions > high + slack), fix)
+    return action_codec(space).from_env(actions).clip(-1, 1)
 
 
 def _ends_with(name: str, given: Any, steps: int) -> bool:
-    flags = _numbers(name, given)
-    _require_shape(name, flags, steps, [()], "one for each reward")
-    if flags[:-1].any():
-        raise DreamerError(
-            f"Its {name} are true at index {flags.nonzero()[0][0]}, before the last step. Give each episode a dict of "
-            "its own, with its final observation."
-        )
+    flags = as_numbers(name, given)
+    _require_shape(name, flags, (steps,), "one for each reward")
+    fix = "That is before the last step. Give each episode a dict of its own, or add next_observations."
+    refuse_any(name, flags[:-1], flags[:-1] != 0, fix)
     return bool(flags[-1])
 
 
-def _numbers(name: str, given: Any) -> np.ndarray:
-    try:
-        values = np.asarray(given)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise DreamerError(f"Its {name} make no array ({error}). Give one NumPy array, time first.") from error
-    if values.dtype.kind not in "biuf":
-        raise DreamerError(
-            f"Its {name} are a {type(given).__name__} that holds other things than numbers. Give one NumPy array."
-        )
-    if values.dtype.kind == "f":
-        _refuse_any(name, values, ~np.isfinite(values), "Remove the episode, or repair it.")
-    return values
-
-
-def _require_shape(name: str, values: np.ndarray, count: int, shapes: list[tuple[int, ...]], why: str) -> None:
-    expected = list(dict.fromkeys((count, *shape) for shape in shapes))
-    if values.shape not in expected:
-        raise DreamerError(f"Its {name} have shape {values.shape}. Expected {' or '.join(map(str, expected))}: {why}.")
-
-
-def _require_within(name: str, values: np.ndarray, space: Any) -> None:
-    if isinstance(space, spaces.Box):
-        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-        slack = _ROUNDING * np.maximum(np.abs(low), np.abs(high))
-        low, high, fix = low - slack, high + slack, "Give them in the env's units, clipped as the env clips them."
-    else:
-        classes, low = (part.reshape(space.shape) for part in classes_and_starts(space))
-        high, fix = low + classes - 1, "Give them as the env has them."
-    _refuse_any(name, values, (values < low) | (values > high), f"That is outside {space}. {fix}")
-
-
-def _cast(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Convert to a column's type, which may round floats but must change no whole number."""
-    if values.dtype == dtype:
-        return values
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = values.astype(dtype)
-    lost = ~np.isfinite(cast) if dtype.kind == "f" else cast != values
-    _refuse_any(name, values, lost, f"Replay keeps them as {dtype}, which cannot hold that. Use the env's units.")
-    return cast
-
-
-def _refuse_any(name: str, values: np.ndarray, faulty: np.ndarray, fix: str) -> None:
-    if faulty.any():
-        place = np.unravel_index(faulty.argmax(), faulty.shape)
-        raise DreamerError(f"Its {name} hold {values[place]} at index {place[0] if place else 0}. {fix}")
+def _require_shape(name: str, values: np.ndarray, shape: tuple[int, ...], why: str) -> None:
+    if values.shape != shape:
+        raise DreamerError(f"{name} has shape {values.shape}. Expected {shape}: {why}.")

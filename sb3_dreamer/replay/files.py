@@ -5,16 +5,17 @@ import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.files.archives import opened_archive, read_json, refuse_newer
-from sb3_dreamer.files.atomic import File, replacing
+from sb3_dreamer.files.atomic import replacing
+from sb3_dreamer.files.names import File
 from sb3_dreamer.replay.placement import NoRoomError
-from sb3_dreamer.replay.storage import LATENT, Streams
+from sb3_dreamer.replay.storage import Contents, Streams
 from sb3_dreamer.spaces.discrete import classes_and_starts
 from sb3_dreamer.spaces.observations import subspaces
 
@@ -22,14 +23,6 @@ FORMAT_VERSION = 1
 _FEWEST_ROWS_DEALT = 1024  # to a stream, so that a small file is not cut into pieces shorter than a sequence
 
 Rows = Callable[[], Iterable[tuple[Any, np.ndarray]]]  # walks (streams, row numbers), once for each column
-
-
-class Contents(NamedTuple):
-    """All that a buffer saves."""
-
-    streams: Streams
-    queue_start: np.ndarray  # each stream's first row that the online queue has yet to serve
-    stamp: str | None  # shared with an agent that was saved at the same step
 
 
 def write_replay(path: File, contents: Contents, description: dict[str, Any]) -> None:
@@ -75,9 +68,10 @@ def write_columns(path: File, metadata: dict[str, Any], streams: Streams, names:
     """Write some rows of some columns, one array for each column."""
     names, count = list(names), sum(len(numbers) for _, numbers in rows())
     with replacing(path, "pkl") as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("metadata.json", json.dumps({"format_version": FORMAT_VERSION, "columns": names, **metadata}))
+        metadata = {"format_version": FORMAT_VERSION, "columns": names, **metadata}
+        archive.writestr("metadata.json", json.dumps(metadata, separators=(",", ":")))
         for name in names:
-            shape, dtype = streams.layout[name]
+            shape, dtype, *_ = streams.layout[name]
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": dtype.str, "fortran_order": False, "shape": (count, *shape)}
                 np.lib.format.write_array_header_1_0(member, header)
@@ -93,22 +87,20 @@ def read_columns(
     """Undo :func:`write_columns`. Rows that ``streams`` has evicted since are passed over."""
     count, oldest = sum(len(numbers) for _, numbers in rows()), streams.oldest
     for name in names:
-        if name == LATENT and name not in metadata["columns"]:
+        shape, is_optional = streams.layout[name].shape, streams.layout[name].default is not None
+        if is_optional and name not in metadata["columns"]:
             continue
-        shape, _ = streams.layout[name]
         with archive.open(f"{name}.npy") as member:
             np.lib.format.read_magic(member)
             stored_shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(member)
-            if name == LATENT and stored_shape[1:] != shape:
-                while member.read(2**24):  # reading to the end checks the sum, which tells this from damage
-                    pass
-                continue  # they come from other networks; training fills them in again
+            if is_optional and stored_shape[1:] != shape and archive.testzip() is None:
+                continue  # such as the latents of other networks, which training fills in again
             if stored_shape != (count, *shape) or fortran_order or dtype.kind not in "biuf":
                 raise ValueError(f"its {name} has shape {stored_shape} and type {dtype}, for {count} rows of {shape}")
             for stream, numbers in rows():
                 data = member.read(len(numbers) * math.prod(shape) * dtype.itemsize)
                 values = np.frombuffer(data, dtype).reshape(len(numbers), *shape)
-                if dtype.kind == "f" and name != LATENT and not np.isfinite(values).all():
+                if dtype.kind == "f" and not is_optional and not np.isfinite(values).all():
                     raise ValueError(f"its {name} holds a NaN or an infinity")
                 held = numbers >= oldest[stream]
                 streams.write(name, np.broadcast_to(stream, held.shape)[held], numbers[held], values[held])

@@ -9,12 +9,10 @@ import numpy as np
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.replay.files import Contents, Rows, opened_replay, read_columns, write_columns
-from sb3_dreamer.replay.storage import LATENT, Streams
+from sb3_dreamer.replay.files import Rows, opened_replay, read_columns, write_columns
+from sb3_dreamer.replay.storage import Contents, Streams
 
 Index = dict[str, Any]
-
-_EDITABLE = ("is_last", LATENT)  # all that changes in a row once it is stored
 
 
 class Journal:
@@ -73,7 +71,8 @@ class Journal:
                 read_columns(archive, metadata, streams, streams.layout, _rows_of(streams, entry))
         for entry in index["edits"]:
             with opened_replay(self._path(entry)) as (archive, metadata):
-                read_columns(archive, metadata, streams, _editable(streams), _places_in(streams, metadata))
+                names = [name for name in _editable(streams) if name in metadata["columns"]]
+                read_columns(archive, metadata, streams, names, _places_in(streams, metadata))
         buffer.contents = Contents(streams, np.array(index["queue_start"], np.int64), index["stamp"])
         self._remember(streams, index)
 
@@ -104,7 +103,7 @@ def _new_name(kind: str) -> str:
 
 
 def _editable(streams: Streams) -> list[str]:
-    return [name for name in _EDITABLE if name in streams.layout]
+    return [name for name, column in streams.layout.items() if column.editable]
 
 
 def _rows_of(streams: Streams, entry: dict[str, Any]) -> Rows:

@@ -64,6 +64,10 @@ class Normalization:
         """Normalise rewards."""
         return raw if self._wrapper is None else self._wrapper.normalize_reward(raw)
 
+    def undo_for_reward(self, seen: np.ndarray) -> np.ndarray:
+        """Undo that, but for the clip."""
+        return seen if self._wrapper is None else self._wrapper.unnormalize_reward(seen)
+
     def undo(self, seen: Entries) -> Entries:
         """Recover an observation that was normalised within :meth:`unclipped`."""
         return self._convert(seen, self._wrapper.unnormalize_obs) if self._keys else seen

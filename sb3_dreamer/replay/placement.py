@@ -13,6 +13,7 @@ from sb3_dreamer.replay.room import available_disk, available_memory, is_in_memo
 
 # Training needs memory too, and checkpoints need disk.
 _MEMORY_SHARE, _DISK_SHARE = 0.7, 0.9
+_ZEROS_AT_ONCE = 2**24
 
 
 class NoRoomError(DreamerError):
@@ -41,10 +42,14 @@ class Block:
 
     def claim(self, start: int, size: int) -> None:
         """Take disk space for a range before writing it. A write to a mapped file on a full disk kills the process."""
-        if self.folder is None or not hasattr(os, "posix_fallocate") or not size:
+        if not size:
             return
         try:
-            os.posix_fallocate(self._file.fileno(), start, size)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._file.fileno(), start, size)
+            elif hasattr(os, "pwrite"):  # macOS. On Windows, the file took its space when it was made.
+                for first in range(start, start + size, _ZEROS_AT_ONCE):
+                    os.pwrite(self._file.fileno(), bytes(min(_ZEROS_AT_ONCE, start + size - first)), first)
         except OSError as error:
             raise NoRoomError(
                 f"Replay cannot grow in {self.folder}: {error.strerror}. Free some space there, or lower buffer_size."

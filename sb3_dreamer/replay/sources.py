@@ -13,10 +13,12 @@ from gymnasium import spaces
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.replay.episodes import KEYS, Episode, checked_episode, episode_rows, observation_columns, shapes_taken
+from sb3_dreamer.replay.episodes import KEYS, Episode, checked_episode, episode_rows, is_flat, split_flat
 from sb3_dreamer.replay.files import describe_spaces, read_replay
-from sb3_dreamer.replay.storage import LATENT, Streams
-from sb3_dreamer.spaces.observations import is_image, subspaces
+from sb3_dreamer.replay.schema import observation_columns
+from sb3_dreamer.replay.storage import Streams
+from sb3_dreamer.spaces.images import is_image, shape_before_transposing
+from sb3_dreamer.spaces.observations import subspaces
 
 
 def episodes_in(source: Any, buffer: SequenceReplayBuffer) -> Iterator[Episode]:
@@ -44,7 +46,7 @@ def episodes_in(source: Any, buffer: SequenceReplayBuffer) -> Iterator[Episode]:
 
 
 def _from_dicts(episodes: Iterable[Any], buffer: SequenceReplayBuffer) -> Iterator[Episode]:
-    for index, episode in enumerate(episodes):
+    for index, episode in enumerate(part for each in episodes for part in _episodes_of(each)):
         fields = vars(episode) if dataclasses.is_dataclass(episode) else episode  # Minari's are dataclasses
         try:
             if not isinstance(fields, Mapping):
@@ -56,16 +58,21 @@ def _from_dicts(episodes: Iterable[Any], buffer: SequenceReplayBuffer) -> Iterat
         yield rows if isinstance(episodes, Sequence) else {name: values.copy() for name, values in rows.items()}
 
 
+def _episodes_of(given: Any) -> Iterable[Any]:
+    return split_flat(given) if isinstance(given, Mapping) and is_flat(given) else [given]
+
+
 def _from_replay_file(path: Any, buffer: SequenceReplayBuffer) -> Iterator[Episode]:
-    # Stored latents belong to the networks that collected the rows. Training fills in its own.
-    layout = {name: column for name, column in buffer.streams.layout.items() if name != LATENT}
+    # Optional columns, such as latents, belong to the agent that collected the rows.
+    layout = {name: column for name, column in buffer.streams.layout.items() if column.default is None}
     one_stream = Streams(1, 1, layout, buffer.streams.placement)
     saved = read_replay(path, one_stream, describe_spaces(buffer.observation_space, buffer.action_space)).streams
     rows = {name: saved.view(name, 0) for name in layout}
+    observed = observation_columns(buffer.observation_space).values()
     # The oldest episode may have lost its beginning, and the newest be unfinished. What remains of them is kept.
     for start, stop in pairwise([0, *np.flatnonzero(rows["is_first"]), len(rows["is_first"])]):
         if stop - start > 1:
-            observations = {name: rows[name][start:stop] for name in observation_columns(buffer).values()}
+            observations = {name: rows[name][start:stop] for name in observed}
             steps = slice(start + 1, stop)
             yield episode_rows(
                 observations, rows["action"][steps], rows["reward"][steps], rows["is_terminal"][stop - 1]
@@ -114,5 +121,5 @@ def _refuse_other_spaces(dataset: Any, buffer: SequenceReplayBuffer) -> None:
 
 def _same_kind(theirs: Any, ours: Any) -> bool:
     if isinstance(theirs, spaces.Box) and isinstance(ours, spaces.Box):
-        return theirs.shape in shapes_taken(ours) and is_image(theirs) == is_image(ours)
+        return theirs.shape in (ours.shape, shape_before_transposing(ours)) and is_image(theirs) == is_image(ours)
     return bool(ours == theirs)

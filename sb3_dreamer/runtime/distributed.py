@@ -22,7 +22,7 @@ from torch import distributed as dist
 from sb3_dreamer.config.settings import RunSettings
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.files.atomic import File
+from sb3_dreamer.files.names import File
 from sb3_dreamer.runtime.interruptions import Interrupted, pending_signal, signals_held
 from sb3_dreamer.runtime.native.recording import unrecorded
 

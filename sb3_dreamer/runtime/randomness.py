@@ -2,13 +2,18 @@
 
 import base64
 import random
+import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
+
+GLOBAL_GENERATORS = threading.RLock()  # held by whoever seeds them, or borrows one
+_SAMPLERS = {"uniform_", "normal_", "trunc_normal_", "kaiming_uniform_", "orthogonal_", "rand", "randn"}
 
 
 class Randomness:
@@ -50,15 +55,30 @@ class Randomness:
                 generator.manual_seed(zlib.crc32(saved))
 
 
+class SeededWeights(TorchFunctionMode):
+    """Has the modules that this thread builds draw their weights from ``seed``, whatever other threads draw."""
+
+    def __init__(self, seed: int | None) -> None:
+        super().__init__()
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) in _SAMPLERS and kwargs.get("generator") is None:
+            kwargs = {**kwargs, "generator": self._generator}
+        return func(*args, **kwargs)
+
+
 @contextmanager
 def as_global_generator(rng: np.random.Generator) -> Iterator[None]:
     """Have code that draws from NumPy's global generator, as SB3's action noise does, draw from ``rng``."""
-    before = np.random.get_state(legacy=False)
-    np.random.seed(rng.integers(2**32))
-    try:
-        yield
-    finally:
-        np.random.set_state(before)
+    with GLOBAL_GENERATORS:
+        before = np.random.get_state(legacy=False)
+        np.random.seed(rng.integers(2**32))
+        try:
+            yield
+        finally:
+            np.random.set_state(before)
 
 
 @contextmanager

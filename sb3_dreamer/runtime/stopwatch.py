@@ -1,5 +1,6 @@
 """Where the time goes."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ class Stopwatch:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._nested = 0.0
         self.beside: Stopwatch | None = None  # a background learner's
+        self._training_began: tuple[float, int] | None = None
         self.restart(0, 0, 0)
 
     def restart(self, steps: int, updates: int, replayed_rows: int) -> None:
@@ -27,6 +29,22 @@ class Stopwatch:
         self._seconds, self._nested = defaultdict(float), 0.0
         if self.beside is not None:
             self.beside.restart(steps, updates, replayed_rows)
+
+    def begin_run(self, steps: int, updates: int, replayed_rows: int) -> None:
+        """Begin the first interval of a run."""
+        self._training_began = None
+        self.restart(steps, updates, replayed_rows)
+
+    def note_training(self, steps: int) -> None:
+        """Note that updates have run. The quick steps before the first of them say nothing about the time left."""
+        self._training_began = self._training_began or (time.perf_counter(), steps)
+
+    def seconds_left(self, steps: int, total_steps: float) -> float | None:
+        """Estimate the rest of a run from its pace since training began, if it has."""
+        if self._training_began is None or steps <= self._training_began[1] or total_steps == math.inf:
+            return None
+        began, first_step = self._training_began
+        return max(total_steps - steps, 0) * (time.perf_counter() - began) / (steps - first_step)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

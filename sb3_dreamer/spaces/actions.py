@@ -13,8 +13,13 @@ from gymnasium import spaces
 from torch import Tensor
 
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.maths.categorical import one_hot
-from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, MOST_NUMBERS, classes_and_starts, encoded_width
+from sb3_dreamer.spaces.discrete import (
+    DISCRETE_SPACES,
+    MOST_NUMBERS,
+    classes_and_starts,
+    encoded_width,
+    variable_groups,
+)
 from sb3_dreamer.spaces.transfer import to_device
 
 
@@ -31,6 +36,7 @@ class BoxActions:
         self.stored_dtype = np.dtype(np.float32)
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         self._middle, self._radius = low / 2 + high / 2, high / 2 - low / 2
+        self._is_whole = space.dtype.kind != "f"
 
     def to_stored(self, action: Tensor) -> np.ndarray:
         """Convert the model's form (B, A)."""
@@ -44,9 +50,9 @@ class BoxActions:
     def to_env(self, stored: np.ndarray) -> np.ndarray:
         """Convert the stored form."""
         action = self._middle + self._radius * stored
-        if not np.issubdtype(self.space.dtype, np.floating):
+        if self._is_whole:
             action = action.round()
-        return action.clip(self.space.low, self.space.high).astype(self.space.dtype)
+        return np.minimum(np.maximum(action, self.space.low), self.space.high).astype(self.space.dtype)
 
     def to_env_tensor(self, action: Tensor) -> Tensor:
         """Do :meth:`to_stored` and :meth:`to_env` in tensors, for an exported graph."""
@@ -55,7 +61,7 @@ class BoxActions:
             for values in (self._middle, self._radius, self.space.low, self.space.high)
         )
         action = middle + radius * action.double()
-        if not np.issubdtype(self.space.dtype, np.floating):
+        if self._is_whole:
             action = action.round()
         return _as_in_space(action.clamp(low, high), self.space)
 
@@ -79,24 +85,31 @@ class BoxActions:
 
 
 class DiscreteActions:
-    """Discrete, MultiDiscrete and MultiBinary actions."""
+    """Discrete, MultiDiscrete and MultiBinary actions. The model's form joins a flat (K, V) one-hot for each group."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Any, pad_classes: bool) -> None:
         self.space = space
-        self.classes, self._starts = classes_and_starts(space)
-        self._most_classes = int(self.classes.max())
-        self.size = self._most_classes * len(self.classes)
         self.stored_dtype = np.dtype(space.dtype)
+        self._classes, self._starts = classes_and_starts(space)
+        self._groups = variable_groups(self._classes, pad_classes)
+        self.grouped_classes: list[list[int]] = [self._classes[group].tolist() for group in self._groups]
+        # Each of the model's A numbers says that one variable has one class.
+        cells = [np.meshgrid(group, np.arange(self._classes[group].max())) for group in self._groups]
+        self._variable_of, self._class_of = (np.concatenate(parts, axis=None) for parts in zip(*cells, strict=True))
+        self._places = np.argsort(np.concatenate(self._groups))  # of each variable, among the groups' members
+        self._stops = np.cumsum([variables.size for variables, _ in cells]).tolist()
+        self.size = self._stops[-1]
 
     def to_stored(self, action: Tensor) -> np.ndarray:
         """Convert the model's form (B, A)."""
-        return self._from_indices(action.unflatten(-1, (self._most_classes, -1)).argmax(-2).cpu().numpy())
+        index = [one_hots.argmax(1) for one_hots in self._by_group(action.cpu().numpy())]
+        return self._from_indices(np.concatenate(index, 1).take(self._places, 1))
 
     def to_model(self, stored: np.ndarray, device: torch.device) -> Tensor:
         """Convert the stored form, which may have any leading axes."""
         leading = stored.shape[: stored.ndim - len(self.space.shape)]
-        index = to_device(stored.reshape(*leading, -1).astype(np.int64) - self._starts, device)
-        return one_hot(index, self._most_classes).flatten(-2)
+        index = stored.reshape(*leading, len(self._starts)).astype(np.int64) - self._starts
+        return to_device((index.take(self._variable_of, -1) == self._class_of).astype(np.float32), device)
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:
         """Convert the stored form."""
@@ -104,8 +117,8 @@ class DiscreteActions:
 
     def to_env_tensor(self, action: Tensor) -> Tensor:
         """Do :meth:`to_stored` and :meth:`to_env` in tensors, for an exported graph."""
-        index = action.unflatten(-1, (self._most_classes, -1)).argmax(-2)
-        return _as_in_space(index + torch.tensor(self._starts), self.space)
+        index = torch.cat([one_hots.argmax(1) for one_hots in self._by_group(action)], 1)
+        return _as_in_space(index.index_select(1, torch.tensor(self._places)) + torch.tensor(self._starts), self.space)
 
     def from_env(self, action: np.ndarray) -> np.ndarray:
         """Undo :meth:`to_env`."""
@@ -113,11 +126,16 @@ class DiscreteActions:
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw uniformly, in the stored form."""
-        return self._from_indices(rng.integers(self.classes, size=(count, len(self.classes))))
+        return self._from_indices(rng.integers(self._classes, size=(count, len(self._classes))))
 
     def explore(self, stored: np.ndarray, amount: float, rng: np.random.Generator) -> np.ndarray:
         """Replace each variable by a random class with probability ``amount``."""
         return np.where(rng.random(stored.shape) < amount, self.random(len(stored), rng), stored)
+
+    def _by_group(self, action: Any) -> list[Any]:
+        """Cut an array or a tensor (B, A) into one (B, K, V) for each group."""
+        bounds = zip([0, *self._stops], self._stops, self.grouped_classes, strict=False)
+        return [action[:, start:stop].reshape(-1, max(group), len(group)) for start, stop, group in bounds]
 
     def _from_indices(self, index: np.ndarray) -> np.ndarray:
         return (index + self._starts).astype(self.stored_dtype).reshape(-1, *self.space.shape)
@@ -126,7 +144,7 @@ class DiscreteActions:
 ActionCodec = BoxActions | DiscreteActions
 
 
-def action_codec(space: spaces.Space) -> ActionCodec:
+def action_codec(space: spaces.Space, pad_classes: bool = False) -> ActionCodec:
     """Choose the codec for a space, or refuse the space."""
     if isinstance(space, (spaces.Box, *DISCRETE_SPACES)) and not 0 < encoded_width(space) <= MOST_NUMBERS:
         raise DreamerError(
@@ -134,15 +152,10 @@ def action_codec(space: spaces.Space) -> ActionCodec:
             f"{MOST_NUMBERS:,}. Split a large Discrete space into a MultiDiscrete one."
         )
     if isinstance(space, DISCRETE_SPACES):
-        return DiscreteActions(space)
+        return DiscreteActions(space, pad_classes)
     if not isinstance(space, spaces.Box):
         raise DreamerError(
             f"The action space is a {type(space).__name__}. Dreamer takes Box, Discrete, MultiDiscrete or MultiBinary. "
             "Wrap the env in gymnasium.wrappers.TransformAction to offer one of these."
-        )
-    if not space.is_bounded():
-        raise DreamerError(
-            f"The action space {space} is unbounded, and Dreamer maps [-1, 1] onto the bounds. Give the Box a finite "
-            "low and high, in the env or with gymnasium.wrappers.TransformAction."
         )
     return BoxActions(space)

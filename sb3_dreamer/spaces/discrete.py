@@ -12,11 +12,12 @@ MOST_NUMBERS = 1_000_000  # in an action, or in all of an observation but its im
 
 
 def encoded_width(space: Any) -> int:
-    """Count the numbers that the networks see of a space. Each discrete variable is as wide as the widest."""
+    """Count the numbers in a value of a space, with one for each class of a discrete variable."""
     if isinstance(space, spaces.Box):
         return math.prod(space.shape)
-    classes = 2 if isinstance(space, spaces.MultiBinary) else np.max(space.n if hasattr(space, "n") else space.nvec)
-    return int(classes) * math.prod(space.shape)
+    if isinstance(space, spaces.MultiBinary):
+        return 2 * math.prod(space.shape)
+    return sum(classes_and_starts(space)[0].tolist())
 
 
 def classes_and_starts(space: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -25,4 +26,13 @@ def classes_and_starts(space: Any) -> tuple[np.ndarray, np.ndarray]:
         classes, starts = np.full(space.shape, 2), np.zeros(space.shape)
     else:
         classes, starts = space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
-    return np.ravel(classes).astype(np.int64), np.ravel(starts).astype(np.int64)
+    return np.array(classes, np.int64).ravel(), np.array(starts, np.int64).ravel()
+
+
+def variable_groups(classes: np.ndarray, pad_classes: bool) -> list[np.ndarray]:
+    """Sort variables into groups, each of which becomes one (K, V) one-hot as wide as its widest member.
+
+    :param pad_classes: Make one group. Otherwise no variable is padded to twice its own width
+    """
+    ranks = np.zeros(len(classes)) if pad_classes else np.ceil(np.log2(classes))
+    return [np.flatnonzero(ranks == rank) for rank in np.unique(ranks)]

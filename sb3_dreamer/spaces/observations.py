@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,15 @@ from gymnasium import spaces
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.categorical import one_hot
 from sb3_dreamer.maths.records import Observation
-from sb3_dreamer.spaces.discrete import DISCRETE_SPACES, MOST_NUMBERS, classes_and_starts, encoded_width
+from sb3_dreamer.spaces.checks import checked_array, entry_name
+from sb3_dreamer.spaces.discrete import (
+    DISCRETE_SPACES,
+    MOST_NUMBERS,
+    classes_and_starts,
+    encoded_width,
+    variable_groups,
+)
+from sb3_dreamer.spaces.images import channels_come_first, is_image
 from sb3_dreamer.spaces.transfer import to_device
 
 Entries = dict[Hashable, np.ndarray]
@@ -27,20 +35,6 @@ def subspaces(space: spaces.Space) -> dict[Hashable, Any]:
     if isinstance(space, spaces.Dict):
         return {key: space[key] for key in sorted(space.keys(), key=str)}
     return {None: space}
-
-
-def is_image(space: spaces.Space) -> bool:
-    """Tell whether a space holds pictures: bytes over 0..255 with channels, without them, or as a stack of frames."""
-    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8):
-        return False
-    shaped = len(space.shape) in (3, 4) or (len(space.shape) == 2 and min(space.shape) >= 8)
-    return shaped and bool((space.low == 0).all() and (space.high == 255).all())
-
-
-def channels_come_first(shape: tuple[int, ...]) -> bool:
-    """Guess the layout of three image axes: two equal neighbours are the sides, or else the channels are fewest."""
-    first, middle, last = shape
-    return middle == last or (first != middle and first < last)
 
 
 def channels_last(images: torch.Tensor, rank: int) -> torch.Tensor:
@@ -94,37 +88,49 @@ def check_observation_space(space: spaces.Space) -> None:
         )
 
 
+class _Group(NamedTuple):
+    """Variables of one discrete entry that share a one-hot tensor."""
+
+    key: Hashable
+    variables: np.ndarray  # (V,), their places in the flat entry
+    classes: np.ndarray  # (V,)
+    starts: np.ndarray  # (V,)
+
+
 class ObservationCodec:
     """Sorts the entries of a space into the tensors that the networks use.
 
     - ``"vector"``: all continuous entries, joined; (..., vector_size), in float64 if float32 would round any.
-    - ``"discrete0"``, ...: one for each discrete entry; one-hot (..., K, V).
+    - ``"discrete0"``, ...: one for each group of a discrete entry's variables; one-hot (..., K, V).
     - ``"image0"``, ...: one for each image size, joined on channels; uint8 (..., height, width, channels).
 
     The user's keys never become names here, so any key is safe.
     """
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Space, pad_classes: bool = False) -> None:
         self.entries = subspaces(space)
         self.is_dict = isinstance(space, spaces.Dict)
-        self.discrete_shapes: dict[str, tuple[int, int]] = {}
         self.vector_keys: list[Hashable] = []
-        self._discrete: dict[str, tuple[Hashable, np.ndarray]] = {}
+        self._discrete: dict[str, _Group] = {}
         by_side: dict[tuple[int, int], dict[Hashable, int]] = {}
         for key, entry in self.entries.items():
             if is_image(entry):
-                height, width, channels = channels_last(torch.empty(entry.shape), len(entry.shape)).shape
+                height, width, channels = channels_last(torch.empty(entry.shape, device="meta"), len(entry.shape)).shape
                 by_side.setdefault((height, width), {})[key] = channels
             elif isinstance(entry, spaces.Box):
                 self.vector_keys.append(key)
             else:
-                name = f"discrete{len(self._discrete)}"
                 classes, starts = classes_and_starts(entry)
-                self._discrete[name] = key, starts
-                self.discrete_shapes[name] = int(classes.max()), len(classes)
+                for group in variable_groups(classes, pad_classes):
+                    self._discrete[f"discrete{len(self._discrete)}"] = _Group(key, group, classes[group], starts[group])
+        self.discrete_shapes = {name: (int(g.classes.max()), len(g.classes)) for name, g in self._discrete.items()}
         self.vector_size = sum(math.prod(self.entries[key].shape) for key in self.vector_keys)
         dtypes = [self.entries[key].dtype for key in self.vector_keys]
         self._vector_dtype = np.result_type(np.float32, *dtypes)
+        # VecNormalize makes fractions of an integer Box and leaves its space as it was.
+        self._accepted = self.entries | {
+            key: spaces.Box(-np.inf, np.inf, self.entries[key].shape) for key in self.vector_keys
+        }
         self._image_keys = {f"image{i}": list(group) for i, group in enumerate(by_side.values())}
         self.image_shapes = {
             name: (*side, sum(group.values()))
@@ -148,8 +154,8 @@ class ObservationCodec:
         tensors = {}
         if self.vector_size:
             tensors[VECTOR] = to_device(self.vector(entries), device)
-        for name, (key, starts) in self._discrete.items():
-            index = to_device(self._flat(entries, key).astype(np.int64) - starts, device)
+        for name, (key, variables, _, starts) in self._discrete.items():
+            index = to_device(self._flat(entries, key).take(variables, -1).astype(np.int64) - starts, device)
             tensors[name] = one_hot(index, self.discrete_shapes[name][0])
         for name, keys in self._image_keys.items():
             # Rendered frames can have negative strides or be read-only, and torch takes neither.
@@ -165,8 +171,9 @@ class ObservationCodec:
             tensors[VECTOR] = torch.cat(
                 [flat[key].to(getattr(torch, self._vector_dtype.name)) for key in self.vector_keys], -1
             )
-        for name, (key, starts) in self._discrete.items():
-            tensors[name] = one_hot(flat[key].long() - torch.tensor(starts), self.discrete_shapes[name][0])
+        for name, (key, variables, _, starts) in self._discrete.items():
+            index = flat[key].long().index_select(1, torch.tensor(variables)) - torch.tensor(starts)
+            tensors[name] = one_hot(index, self.discrete_shapes[name][0])
         for name, keys in self._image_keys.items():
             tensors[name] = torch.cat([channels_last(entries[key], entries[key].ndim - 1) for key in keys], -1)
         return tensors
@@ -177,11 +184,11 @@ class ObservationCodec:
         if self.vector_size:
             sizes = [math.prod(self.entries[key].shape) for key in self.vector_keys]
             parts.update(zip(self.vector_keys, tensors[VECTOR].split(sizes, -1), strict=True))
-        for name, (key, _) in self._discrete.items():
-            logits = tensors[name].cpu()
-            classes, starts = map(torch.from_numpy, classes_and_starts(self.entries[key]))
+        for name, (key, *group) in self._discrete.items():
+            logits, (variables, classes, starts) = tensors[name].cpu(), map(torch.tensor, group)
             is_padding = torch.arange(logits.shape[-2]).unsqueeze(-1) >= classes
-            parts[key] = logits.masked_fill(is_padding, -math.inf).argmax(-2) + starts
+            flat = parts.setdefault(key, starts.new_empty(*logits.shape[:-2], math.prod(self.entries[key].shape)))
+            flat[..., variables] = logits.masked_fill(is_padding, -math.inf).argmax(-2) + starts
         parts = {key: flat.reshape((*flat.shape[:-1], *self.entries[key].shape)) for key, flat in parts.items()}
         for name, keys in self._image_keys.items():
             height, width, _ = self.image_shapes[name]
@@ -201,12 +208,8 @@ class ObservationCodec:
             raise DreamerError(f"The observation must be a dict with the keys {list(self.entries)}.")
         entries, batch_shapes = {}, set()
         for key, value in self.split(observation).items():
-            array, shape = np.asarray(value), self.entries[key].shape
-            if len(shape) == 3 and array.ndim >= 3 and array.shape[-3:] == (*shape[1:], shape[0]) != shape:
-                array = np.moveaxis(array, -1, -3)  # SB3 transposed the training env's images, but not this one
-            if shape not in (array.shape, array.shape[1:]):
-                place = "The observation" if key is None else f"The observation entry {key!r}"
-                raise DreamerError(f"{place} has shape {array.shape}. Expected {shape}, or that after one batch axis.")
+            name, shape = entry_name("observation", key), self.entries[key].shape
+            array = checked_array(name, value, self._accepted[key], most_axes=1)
             batch_shapes.add(array.shape[: array.ndim - len(shape)])
             entries[key] = array[None] if array.shape == shape else array
         if len(batch_shapes) > 1:

@@ -19,7 +19,6 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.envs.make import make_env, register_env
 from sb3_dreamer.envs.native_libraries import import_triton_before_mesa
-from sb3_dreamer.envs.wrappers import CopyFinalObservation
 from sb3_dreamer.zoo.reporting import PlacedError, blaming, one_line
 
 _SMALLEST_CNN_INPUT = 36
@@ -47,7 +46,7 @@ def vec_env_maker(env_id: str, algo: str, packages: Sequence[str], append: bool 
 
     def build(**env_kwargs: Any) -> gym.Env:
         import_packages(packages)  # a worker process has yet to
-        env = CopyFinalObservation(make_env(env_id, **env_kwargs))
+        env = make_env(env_id, **env_kwargs)
         return env if algo == "dreamer" else _without_scalar_entries(env)
 
     def make(_: Any, monitor_kwargs: Any = None, wrapper_class: Any = None, **kwargs: Any) -> VecEnv:

@@ -208,3 +208,9 @@ def test_an_env_that_renders_nothing_is_refused_and_closed():
     with pytest.raises(DreamerError, match="return an RGB array"):
         make_env(gym.wrappers.OrderEnforcing(env), pixels=True)
     assert env.closed
+
+
+def test_a_picture_with_its_channels_first_is_taken_as_the_envs_own():
+    space, twin = (spaces.Box(0, 255, (3, 10, 12), np.uint8, seed=0) for _ in range(2))
+    env = make_env(AnySpaces(space, BOX), pixels=True, image_size=(10, 12))
+    assert np.array_equal(env.reset()[0], twin.sample().transpose(1, 2, 0))

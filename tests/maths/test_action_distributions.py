@@ -69,10 +69,10 @@ def test_continuous_actions_stay_in_bounds_and_pass_a_gradient(distribution):
 
 
 def test_padded_classes_are_never_drawn_and_take_no_share_of_the_mixture():
-    distribution, output = Categorical([2, 4], unimix=0.1), torch.zeros(8)
+    distribution, output = Categorical([[2, 4]], unimix=0.1), torch.zeros(8)
     output[0], output[7] = 50, 50  # class 0 of the first variable, class 3 of the second
     expected = torch.tensor([[0.95, 0.05, 0, 0], [0.025, 0.025, 0.025, 0.925]]).T
-    assert_close(distribution.probs(output), expected)
+    assert_close(distribution.probs(output), [expected])
     draw = distribution.draw(output, torch.full((2,), 1 - 2**-24))
     assert draw.view(4, 2).argmax(0).tolist() == [1, 3]
     assert distribution.log_prob(output, draw).item() == pytest.approx(math.log(0.05 * 0.925))

@@ -1,3 +1,4 @@
+import io
 import pickle
 
 import numpy as np
@@ -8,6 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_dreamer import DreamerError, SequenceReplayBuffer
+from sb3_dreamer.replay.buffer import Windows
+from sb3_dreamer.replay.journal import Journal
+from sb3_dreamer.replay.schema import Column
 from tests.tasks import Echo
 
 
@@ -147,3 +151,31 @@ def test_images_are_stored_once_as_bytes_and_memory_grows_with_use():
 def test_sampling_too_early_says_so():
     with pytest.raises(DreamerError, match="no sequence of 4 rows"):
         Filler([[5]], 100, batch_length=4).step(2).sample(1)
+
+
+MASK = {"mask": Column((2,), np.dtype(bool), default=True), "priority": Column((), np.dtype(float), 1.0, editable=True)}
+
+
+def test_an_extra_column_has_its_default_until_it_is_given_and_in_files_that_lack_it():
+    Filler([[10**6]], 100, batch_length=3).step(2).save(older := io.BytesIO())
+    buffer = Filler([[10**6]], 100, batch_length=5, extra_columns=MASK).buffer
+    buffer.load(older)
+    for extras in ({"mask": np.array([[True, False]])}, {}):
+        buffer.add(np.zeros((1, 4)), np.zeros((1, 4)), np.zeros(1), np.zeros(1), np.zeros(1), [{}], **extras)
+    for each in (buffer, pickle.loads(pickle.dumps(buffer))):
+        assert each.sample(1).extras["mask"][:, 0, 1].tolist() == [True, True, False, True, True]
+
+
+def test_a_sampler_can_read_a_column_that_is_written_back_and_checkpointed(tmp_path):
+    def greediest(contents, length, count, rng):
+        priorities = contents.streams.read("priority", 0, np.arange(contents.streams.written[0] - length + 1))
+        return np.zeros(count, int), np.full(count, priorities.argmax())
+
+    def make():
+        return Filler([[10**6]], 100, batch_length=2, extra_columns=MASK, sampler=greediest)
+
+    buffer, journal, resumed = make().step(9), Journal(tmp_path), make().buffer
+    journal.save(buffer)
+    buffer.write_back("priority", Windows(np.zeros(1, int), np.array([[5], [6]])), np.array([[2.0], [7.0]]))
+    journal.load(resumed, journal.save(buffer))
+    assert starts(buffer.sample(1)) == starts(resumed.sample(1)) == [(0, 0, 6)]

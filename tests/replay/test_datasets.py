@@ -134,6 +134,35 @@ def test_rows_are_arrivals_with_scaled_actions():
     assert [stored[flag].nonzero()[0].tolist() for flag in ("is_first", "is_last", "is_terminal")] == [[0], [3], [3]]
 
 
+@pytest.mark.parametrize("name", ["vector", "dict"])
+@pytest.mark.parametrize("timeouts", [True, False])
+def test_flat_arrays_with_next_observations_give_the_same_rows(name, timeouts):
+    collector, episodes = collect(name)
+
+    def joined(key, part=slice(None)):
+        values = [one[key] for one in episodes]
+        if isinstance(values[0], dict):
+            return {entry: np.concatenate([value[entry][part] for value in values]) for entry in values[0]}
+        return np.concatenate([value[part] for value in values])
+
+    flat = dict(
+        observations=joined("observations", slice(-1)), next_observations=joined("observations", slice(1, None))
+    )
+    flat |= dict(actions=joined("actions"), rewards=joined("rewards")[:, None], terminals=joined("terminations") * 1.0)
+    flat |= dict(timeouts=joined("truncations")) if timeouts else {}
+    assert_same_rows(rows(tiny(env=ENVS[name]()).add_episodes(flat)), rows(collector))
+
+
+def test_flat_arrays_without_them_keep_each_termination_and_drop_each_cut_step():
+    flat = dict(
+        observations=np.arange(7.0).repeat(4).reshape(7, 4), actions=np.zeros((7, 1)), rewards=np.arange(7) + 10
+    )
+    stored = rows(tiny().add_episodes(flat | dict(terminals=np.arange(7) == 1, timeouts=np.arange(7) == 4)))
+    assert stored["observation0"][:, 0].tolist() == [0, 1, 1, 2, 3, 4, 5, 6]
+    assert stored["reward"].tolist() == [0, 10, 11, 0, 12, 13, 0, 15]
+    assert [stored[flag].nonzero()[0].tolist() for flag in ("is_last", "is_terminal")] == [[2, 5, 7], [2]]
+
+
 def test_a_generator_may_reuse_its_arrays():
     def episodes():
         one = episode(observations=np.zeros((4, 4), np.float32))
@@ -219,19 +248,19 @@ def mid_episode():
 @pytest.mark.parametrize(
     ("faulty", "message"),
     [
-        (episode(observations=np.zeros((3, 4))), r"observations have shape \(3, 4\). Expected \(4, 4\)"),
-        (episode(observations=np.zeros((4, 5))), r"Expected \(4, 4\)"),
-        (episode(observations={"x": np.zeros((4, 4))}), "observations are a dict"),
-        (episode(observations=[[1], [1, 2]]), "observations make no array"),
-        (episode(observations=np.full((4, 4), np.nan)), "observations hold nan at index 0"),
-        (episode(observations=np.full((4, 4), 1e300)), "float32, which cannot hold"),
-        (episode(actions=np.zeros(3)), r"actions have shape \(3,\). Expected \(3, 1\)"),
-        (episode(actions=[[0], [2.01], [0]]), r"actions hold 2.01 at index 1. That is outside Box\(-2"),
-        (episode(actions=[[0], [0], [np.nan]]), "actions hold nan at index 2"),
-        (episode(rewards=[0, np.inf, 0]), "rewards hold inf at index 1"),
-        (episode(rewards=np.zeros((3, 1))), r"rewards have shape \(3, 1\)"),
-        (episode(terminations=[False]), r"terminations have shape \(1,\). Expected \(3,\)"),
-        (episode(truncations=[False, True, False]), "truncations are true at index 1"),
+        (episode(observations=np.zeros((3, 4))), r"observations has shape \(3, 4\). Expected \(4, 4\)"),
+        (episode(observations=np.zeros((4, 5))), r"has shape \(4, 5\)"),
+        (episode(observations={"x": np.zeros((4, 4))}), "observations must be an array of numbers"),
+        (episode(observations=[[1], [1, 2]]), "observations makes no array"),
+        (episode(observations=np.full((4, 4), np.nan)), "observations holds nan at index 0"),
+        (episode(observations=np.full((4, 4), 1e300)), "no number beyond 3.4e"),
+        (episode(actions=np.zeros(3)), r"actions has shape \(3,\). Expected \(1,\)"),
+        (episode(actions=[[0], [2.01], [0]]), r"actions holds 2.01 at index 1, 0. That is outside Box\(-2"),
+        (episode(actions=[[0], [0], [np.nan]]), "actions holds nan at index 2"),
+        (episode(rewards=[0, np.inf, 0]), "rewards holds inf at index 1"),
+        (episode(rewards=np.zeros((3, 1))), r"rewards has shape \(3, 1\)"),
+        (episode(terminations=[False]), r"terminations has shape \(1,\). Expected \(3,\)"),
+        (episode(truncations=[False, True, False]), "truncations holds True at index 1"),
         (episode(0), "a step or more"),
         ({"obs": 0, "actions": 0}, "lacks the keys .'observations', 'rewards', .*found .'obs', 'actions'"),
         ((1, 2), "It is a tuple"),
@@ -245,11 +274,11 @@ def test_one_faulty_episode_keeps_all_out(mid_episode, faulty, message):
     ("key", "change", "message"),
     [
         ("camera", lambda images: images / 255, "uint8, which cannot hold"),
-        ("camera", lambda images: images[:, :4], r"Expected \(6, 3, 8, 10\) or \(6, 8, 10, 3\)"),
-        ("switch", lambda values: values * 0 + 5, r"observations\['switch'\] hold 5 .*outside Discrete"),
+        ("camera", lambda images: images[:, :4], r"Expected \(3, 8, 10\)"),
+        ("switch", lambda values: values * 0 + 5, r"observations\['switch'\] holds 5 .*outside Discrete"),
         ("extra", lambda _: np.zeros(6), r"with the keys \['a/b', 'camera', 'switch'\], not the keys .*'extra'"),
-        ("actions", lambda actions: actions * 0, "actions hold 0 .*outside MultiDiscrete"),
-        ("actions", lambda actions: actions * 0 + [1.5, 0], "actions hold 1.5"),
+        ("actions", lambda actions: actions * 0, "actions holds 0 .*outside MultiDiscrete"),
+        ("actions", lambda actions: actions * 0 + [1.5, 0], "actions holds 1.5"),
     ],
 )
 def test_values_outside_a_dict_or_discrete_space_are_refused(key, change, message):
@@ -270,7 +299,7 @@ def test_other_spaces_and_empty_or_missing_sources_are_refused(mid_episode, make
         (None, "not a NoneType"),
         (tmp_path / "empty", "no episodes"),
         (tmp_path / "other", "collected with the spaces"),
-        (tmp_path / "text", "not a whole replay file"),
+        (tmp_path / "text", "no zip archive, so it is no replay file"),
         (tmp_path / "absent", "There is no file"),
         ("mine/absent-v0", "no file or local Minari dataset 'mine/absent-v0'"),
         (wider, r"actions in Box\(-3.0"),

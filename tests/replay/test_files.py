@@ -1,6 +1,5 @@
 import io
 import json
-import pickle
 import zipfile
 
 import numpy as np
@@ -142,8 +141,6 @@ def with_rewards(values):
     ("spoil", "cause"),
     [
         (lambda path: path.write_bytes(b""), "it is empty"),
-        (lambda path: path.write_bytes(pickle.dumps([1])), "no zip archive"),
-        (lambda path: tiny().save(path), "no item named 'metadata.json'"),
         (with_metadata(rows=[10**13, 27]), "claims more rows than it holds"),
         (with_metadata(rows=[-30, 87]), "no counts"),
         (with_metadata(rows=[30, 26], queue_start=[0, 0]), r"has shape \(57, 4\)"),

@@ -7,7 +7,7 @@ from gymnasium.wrappers import RepeatAction
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.logger import configure
 
-from sb3_dreamer import DreamerError, ProfilerCallback
+from sb3_dreamer import Dreamer, DreamerError, ProfilerCallback, SequenceReplayBuffer
 from tests.helpers import same, tiny, weights
 from tests.tasks import Echo
 
@@ -61,5 +61,28 @@ def test_rates_and_the_time_split_are_logged(tmp_path):
     assert last["speed/replayed_steps_per_s"] == pytest.approx(24 * last["speed/updates_per_s"])
     shares = {key.partition("/")[2]: value for key, value in last.items() if key.startswith("time_share/")}
     assert {"env", "collection", "sampling", "world_model", "behavior", "gradient_step"} <= set(shares)
-    assert min(shares.values()) >= 0
-    assert sum(shares.values()) == pytest.approx(1)
+
+
+def test_each_phase_is_charged_its_own_time_and_not_that_of_the_phases_inside(tmp_path, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+    def slowed(owner, name, seconds):
+        original = getattr(owner, name)
+
+        def slow(*arguments):
+            clock[0] += seconds
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, slow)
+
+    model = tiny(env=Echo(lengths=[8]), compile=False)
+    slowed(Echo, "step", 1)
+    slowed(SequenceReplayBuffer, "add", 2)  # in collection, which also holds the env's step
+    slowed(SequenceReplayBuffer, "choose", 20)
+    slowed(Dreamer, "_on_step", 3)  # in no phase
+    model.set_logger(configure(str(tmp_path), ["json"]))
+    model.learn(32, log_interval=1)
+    last = json.loads((tmp_path / "progress.json").read_text().splitlines()[-1])
+    seconds = {key[11:]: 88 * share for key, share in last.items() if key.startswith("time_share/") and share}
+    assert seconds == pytest.approx({"env": 8, "collection": 16, "sampling": 40, "other": 24})

@@ -5,8 +5,10 @@ from gymnasium import spaces
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
+from torch.testing import assert_close
 
 from sb3_dreamer import Dreamer
+from sb3_dreamer.maths.action_distributions import Categorical
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import ObservationCodec
 from tests.helpers import rows, tiny
@@ -109,3 +111,19 @@ def test_discrete_actions_survive_the_round_trip_and_cover_their_space():
     stored = codec.random(500, np.random.default_rng(0))
     assert len(np.unique(stored, axis=0)) == 2 * 5 * 3
     assert np.array_equal(codec.to_stored(codec.to_model(stored, CPU)), stored)
+
+
+@pytest.mark.parametrize("pad_classes", [False, True])
+def test_uneven_variables_cost_their_own_classes_and_come_back_in_their_own_order(pad_classes):
+    space = spaces.MultiDiscrete([2, 100, 3, 2, 4], start=[0, -5, 1, 0, 0], seed=0)
+    values, width = np.array([space.sample() for _ in range(50)]), 500 if pad_classes else 2 * 2 + 2 * 4 + 100
+    actions, observations = action_codec(space, pad_classes), ObservationCodec(space, pad_classes)
+    one_hots, tensors = actions.to_model(values, CPU), observations.to_tensors({None: values}, CPU)
+    assert torch.equal(one_hots, torch.cat([tensor.flatten(1) for tensor in tensors.values()], 1))
+    assert one_hots.shape == (50, width)
+    assert_close(observations.to_tensors_in_graph({None: torch.tensor(values)}), tensors)
+    distribution = Categorical(actions.grouped_classes, 0.0)
+    drawn = distribution.draw(99 * one_hots, torch.rand(50, 5))
+    for found in (actions.to_stored(drawn), actions.to_env_tensor(drawn), observations.from_tensors(tensors)[None]):
+        assert np.array_equal(found, values)
+    assert_close(distribution.log_prob(0 * one_hots, drawn), torch.full((50,), -np.log(2 * 100 * 3 * 2 * 4)))

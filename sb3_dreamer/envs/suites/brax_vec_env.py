@@ -41,6 +41,7 @@ class BraxVecEnv(VecEnv):
         if self._seeds[0] is not None:
             self._rng = np.random.default_rng(self._seeds[0])
         self._reset_seeds()
+        self.reset_infos = [{} for _ in range(self.num_envs)]
         self._state, self._frames = self._start(random_key(self._rng)), np.zeros(self.num_envs, np.int32)
         return self._observe(np.arange(self.num_envs))
 

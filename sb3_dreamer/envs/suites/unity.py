@@ -20,6 +20,7 @@ from sb3_dreamer.config.validation import Number
 from sb3_dreamer.envs.options import Request, as_path
 from sb3_dreamer.envs.suites import registered
 from sb3_dreamer.errors import DreamerError, unknown_name
+from sb3_dreamer.spaces.images import with_channels_last
 
 _PATIENCE = 10_000  # engine steps to wait for an agent's turn
 _ENVS: weakref.WeakSet["UnityEnv"] = weakref.WeakSet()
@@ -125,7 +126,7 @@ class UnityEnv(gym.Env):
     def render(self) -> Any:
         if not self.render_mode:
             return None
-        frame = self._readings[self._cameras[0]]
+        frame = with_channels_last(self._readings[self._cameras[0]])  # ML-Agents has them first since Release 21
         return frame[..., -3:].copy() if frame.shape[-1] % 3 == 0 else frame[..., -1:].repeat(3, -1)
 
     def close(self) -> None:
