@@ -51,7 +51,7 @@ def export_onnx(model: Dreamer, path: File) -> None:
     batch = {0: torch.export.Dim("batch")}
     with replacing(path, "onnx") as file:  # first, so that a bad path fails at once
         with torch.no_grad(), _quiet_exporter():
-            program = torch.onnx.export(
+            program: Any = torch.onnx.export(
                 step,
                 step.example(),
                 input_names=[*names, "state", "episode_start"],

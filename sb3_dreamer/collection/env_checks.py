@@ -78,7 +78,8 @@ class EnvSnapshot:
         return found
 
     def _attributes_of_first_env(self) -> list[Any]:
-        found, layer = [], self._env
+        found: list[Any] = []
+        layer: Any = self._env
         while hasattr(layer, "__dict__"):
             attributes: Any = vars(layer)
             if not isinstance(layer, VecEnv):

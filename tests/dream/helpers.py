@@ -28,7 +28,7 @@ SPACE_PAIRS = {
     "discrete": (spaces.Discrete(4), spaces.MultiBinary(2)),
     "mixed": (MIXED, spaces.MultiDiscrete([2, 3])),
 }
-UPDATES = {Reach: 360, Corridor: 120}
+UPDATES = {Reach: 360, Corridor: 360}
 # These agents derive from the published presets, since the recipes' numbers may change.
 NETWORKS = dict(latent="gaussian", cell="normalized_gru", norm="layer", reward_head="symlog", critic_head="symlog")
 NETWORKS |= dict(prior_layers=1, encoder_layers=1, decoder_layers=2, reward_layers=2, head_output_scale=0.01)

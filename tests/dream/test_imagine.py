@@ -139,9 +139,9 @@ def test_a_perfect_decoder_would_give_the_observation_back(space):
 
 
 def test_a_class_that_a_variable_does_not_have_is_never_predicted():
-    model = tiny(env=AnySpaces(spaces.MultiDiscrete([2, 3], start=[5, 0]), spaces.Discrete(2)))
-    hold_output(model.policy.world_model.decoder, [0.0, 0, 1, 1, 2, 2])  # (K, V): the last class is best for both
-    assert model.imagine([5, 0], horizon=1).observations.tolist() == [[6, 2]]
+    model = tiny(env=AnySpaces(spaces.MultiDiscrete([3, 4], start=[5, 0]), spaces.Discrete(2)))
+    hold_output(model.policy.world_model.decoder, [0.0, 0, 1, 1, 2, 2, 3, 3])  # (K, V): the last is best for both
+    assert model.imagine([5, 0], horizon=1).observations.tolist() == [[7, 3]]
 
 
 @pytest.mark.parametrize("name", SPACE_PAIRS)
@@ -176,7 +176,7 @@ def test_without_a_decoder_only_the_observations_are_refused():
         (dict(observations=np.zeros((6, 5))), r"shape \(6, 5\). Expected \(4,\)"),
         (dict(observations=np.zeros((1, 1, 6, 4))), r"Expected \(4,\)"),
         (dict(observations=np.zeros((0, 4))), "at least one observation"),
-        (dict(observations=(np.zeros(4), {})), "must be an array of numbers"),
+        (dict(observations=(np.zeros(4), {})), "makes no array"),
         (dict(observations=np.full((6, 4), np.nan)), "NaN"),
         (dict(actions=None), "need the 5 actions between them"),
         (dict(actions=np.zeros((6, 1))), r"shape \(6, 1\). Expected \(5, 1\)"),
@@ -198,11 +198,11 @@ def test_wrong_keys_classes_and_pixels_are_refused():
     model, sample = tiny(env=AnySpaces(MIXED, spaces.Discrete(2, start=1))), MIXED.sample()
     for observation, plan, message in [
         ({"picture": sample["picture"]}, [1], r"with the keys \['count'"),
-        (sample | {"mode": 2}, [1], r"observations\['mode'\] holds values that are not in Discrete"),
+        (sample | {"mode": 2}, [1], r"observations\['mode'\] holds 2. That is outside Discrete"),
         (sample | {"mode": [0, 0]}, [1], "must share their leading axes"),
-        (sample | {"picture": sample["picture"] / 255}, [1], "integers from 0 to 255"),
-        (sample, [0], "not in Discrete"),
-        (sample, [1.5], "not in Discrete"),
+        (sample | {"picture": sample["picture"] / 255}, [1], "uint8, which cannot hold"),
+        (sample, [0], "outside Discrete"),
+        (sample, [1.5], "holds 1.5"),
     ]:
         with pytest.raises(DreamerError, match=message):
             model.imagine(observation, None, plan)

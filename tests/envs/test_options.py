@@ -25,7 +25,7 @@ def test_any_gymnasium_id_keeps_its_own_protocol_and_takes_arguments():
     assert make_env("gymnasium.envs:Pendulum-v1", g=3.0).unwrapped.g == 3
     assert np.array_equal(*(make_env("Pendulum-v1", seed=5).reset()[0] for _ in range(2)))
     env = Echo()
-    assert make_env(env) is env
+    assert make_env(env).env is env
 
 
 def test_a_repeat_sums_rewards_stops_at_the_end_and_draws_once():
