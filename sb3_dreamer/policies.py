@@ -73,6 +73,7 @@ class DreamerPolicy(BasePolicy):
         self.world_model = WorldModel(self.architecture, self.observations, self.actions.size)
         self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm.feature_size)
         self._calls = _Calls()
+        self._state_sizes = self.world_model.rssm.recurrent_size, self.world_model.rssm.latent.size, self.actions.size
         self.explorer = None
         if self.architecture.exploration == "plan2explore":
             self.explorer = Plan2Explore(self.architecture, self.actions, self.world_model.rssm)
@@ -118,7 +119,7 @@ class DreamerPolicy(BasePolicy):
             raise DreamerError(f"episode_start has {len(is_first)} values. Give one for each of {count} observations.")
         self._count_call(state is None and not is_first.all())
         latent_noise, action_noise = (None, None) if deterministic else self.draw_noise(count, None)
-        is_first = is_first.repeat(count // len(is_first))
+        is_first = is_first if len(is_first) == count else is_first.repeat(count)
         memory = self.step(
             entries, self.memory_from_arrays(state, count), is_first, latent_noise, action_noise, act=act
         )
@@ -201,14 +202,14 @@ class DreamerPolicy(BasePolicy):
         """Undo :meth:`memory_to_arrays` for ``count`` envs."""
         if state is None:
             return self.empty_memory(count)
-        rssm, device = self.world_model.rssm, self.device
-        expected = [(count, size) for size in (rssm.recurrent_size, rssm.latent.size, self.actions.size)]
-        if (shapes := [np.shape(part) for part in state]) != expected:
+        device, parts = self.device, [np.array(part, np.float32) for part in state]
+        expected = [(count, size) for size in self._state_sizes]
+        if (shapes := [part.shape for part in parts]) != expected:
             raise DreamerError(
                 f"The state holds shapes {shapes}, but {count} observations need {expected}. "
                 "Pass what the last predict() returned for the same envs, or None."
             )
-        recurrent, stochastic, action = (to_device(np.array(part, np.float32), device) for part in state)
+        recurrent, stochastic, action = [to_device(part, device) for part in parts]
         return ActingState(State(recurrent, stochastic), action)
 
     def save(self, path: str) -> None:

@@ -51,6 +51,7 @@ class Trainer:
         self.collector = Collector(policy, n_envs, self.randomness, self.stopwatch)
         self.learner = Learner(policy, settings, self.stopwatch, ranks)
         self.background: Background | None = None
+        self._updates: int | None = None  # kept between updates, since reading the count waits for the device
         self._first_buffer = policy.actor_critic.return_range  # moving a module replaces its buffers
 
     @property
@@ -124,7 +125,9 @@ class Trainer:
         """The fast form of the policy's ``act``, unless a copy is acting or the policy has been moved."""
         if self.background or self._policy_has_moved:
             return None
-        return self.learner.fast_path.acting(self.learner.optimizers.updates)
+        if self._updates is None:
+            self._updates = self.learner.optimizers.updates
+        return self.learner.fast_path.acting(self._updates)
 
     def end_rollout(self, replay: SequenceReplayBuffer) -> int:
         """Give the number of updates that are owed."""
@@ -137,6 +140,7 @@ class Trainer:
     @float32_by_default
     def train(self, replay: SequenceReplayBuffer, request: UpdateRequest) -> UpdateResult:
         """Run updates on this thread. A signal cuts them short, unless other ranks would then wait for this one."""
+        self._updates = None
         return self.learner.train(replay, request, pending_signal if self.ranks.size == 1 else lambda: False)
 
     def together(self, facts: Facts) -> AbstractContextManager[None]:
@@ -155,7 +159,7 @@ class Trainer:
             with self.collector.acting_with(background.acting_policy), background.running(self.ranks.size == 1):
                 yield background
         finally:
-            self.background = None
+            self.background = self._updates = None
 
     @property
     def _explores(self) -> bool:

@@ -118,12 +118,12 @@ class SequenceReplayBuffer(ReplayBuffer):
     @property
     def pos(self) -> int:  # type: ignore[override]
         """The write position of the longest stream."""
-        return int(self.streams.written.max()) % self.streams.capacity
+        return self.streams.longest % self.streams.capacity
 
     @property
     def full(self) -> bool:  # type: ignore[override]
         """Whether new rows have begun to evict old ones."""
-        return int(self.streams.written.max()) >= self.streams.capacity
+        return self.streams.longest >= self.streams.capacity
 
     def size(self) -> int:
         """Count the rows held, all envs together."""
@@ -131,7 +131,7 @@ class SequenceReplayBuffer(ReplayBuffer):
 
     def can_sample(self) -> bool:
         """Tell whether a full sequence exists."""
-        return int(self.streams.written.max()) >= self._window
+        return self.streams.longest >= self._window
 
     def require_sequence(self) -> None:
         """Raise unless a full sequence exists."""
@@ -150,7 +150,7 @@ class SequenceReplayBuffer(ReplayBuffer):
     def reserve(self, steps: int) -> None:
         """Find room for ``steps`` more steps, all envs together, or raise with a ``buffer_size`` that would fit."""
         # Each episode takes one row more than it has steps. Should that come to more, room is sought again.
-        self.streams.reserve(int(self.streams.written.max()) + int(1.05 * steps / self.n_envs))
+        self.streams.reserve(self.streams.longest + int(1.05 * steps / self.n_envs))
 
     @property
     def contents(self) -> Contents:
@@ -227,7 +227,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         }
         with self._lock:
             streams, everyone, self.stamp = self.streams, np.arange(self.n_envs), None
-            streams.claim(int(streams.written.max()) + 2)  # a full disk must not leave half a step
+            streams.claim(streams.longest + 2)  # a full disk must not leave half a step
             if not self._mid_episode.all():
                 starting = np.flatnonzero(~self._mid_episode)
                 first = {name: values[starting] for name, values in self._observation_columns(obs).items()}

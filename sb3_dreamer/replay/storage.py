@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,11 @@ class Streams:
         return np.maximum(self.written - self.capacity, 0)
 
     @property
+    def longest(self) -> int:
+        """The most rows that any stream has received."""
+        return max(self.written.tolist())
+
+    @property
     def on_disk(self) -> bool:
         """Whether the rows are in a mapped file."""
         return self._block.folder is not None
@@ -50,11 +55,13 @@ class Streams:
     def append(self, streams: np.ndarray, values: Mapping[str, np.ndarray | bool]) -> None:
         """Add one row to each of ``streams``. Columns that are left out get their default, or zero."""
         rows = self.written[streams]
-        self.claim(int(rows.max()) + 1)
-        slots = rows % self.capacity
+        self.claim(max(rows.tolist()) + 1)
+        place: Any = streams, rows % self.capacity
+        if len(rows) == 1:  # plain indices are several times faster
+            place = streams.item(), place[1].item(), None
         for name, column in self._columns.items():
-            column[streams, slots] = values.get(name, self._defaults[name])
-        self.written[streams] += 1
+            column[place] = values.get(name, self._defaults[name])
+        self.written[streams] = rows + 1
 
     def extend(self, stream: int, values: Mapping[str, np.ndarray]) -> None:
         """Add as many rows to one stream as ``values`` have, at most its capacity. See :meth:`append`."""
@@ -137,7 +144,7 @@ class Streams:
     def _move(self, slots: int, folder: Path | None) -> None:
         moved = Streams(len(self.written), self.capacity, self.layout, self.placement)
         moved._map(slots, folder)
-        moved.claim(min(int(self.written.max()), self._claimed))
+        moved.claim(min(self.longest, self._claimed))
         for name, column in self._columns.items():
             for stream, held in enumerate(np.minimum(self.written, self._claimed)):
                 moved._columns[name][stream, :held] = column[stream, :held]

@@ -6,11 +6,13 @@ from contextlib import ContextDecorator
 import numpy as np
 import torch
 
+_CPU = torch.device("cpu")  # a comparison is quicker than reading a device's type
+
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Share the array on a CPU. Send it to a GPU through pinned memory, so that the host does not wait."""
     tensor = torch.from_numpy(array)
-    if device.type == "cpu":
+    if device == _CPU:
         return tensor
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
