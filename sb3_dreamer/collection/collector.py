@@ -10,7 +10,13 @@ from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dreamer.collection.env_checks import EnvSnapshot, blaming_env, checked_batch, checked_entries
+from sb3_dreamer.collection.env_checks import (
+    EnvSnapshot,
+    blaming_env,
+    checked_batch,
+    checked_entries,
+    checking_each_env,
+)
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.policies import ActingFunction, DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
@@ -83,7 +89,7 @@ class Collector:
         normalization = Normalization(env)
         with normalization.undone_on_error():
             with blaming_env(step, self._only_env), interruptible():
-                observation = env.reset()
+                observation = checking_each_env(env).reset()
             raw = self._raw_entries(observation, normalization, step)
         self._snapshot = EnvSnapshot(env, self._own_policy.predictions)
         return self.policy.observations.join(normalization.apply(raw))
@@ -150,7 +156,7 @@ class Collector:
                 self._stopwatch.phase("env"),
                 interruptible(),
             ):
-                new_observation, rewards, dones, infos = env.step(actions)
+                new_observation, rewards, dones, infos = checking_each_env(env).step(actions)
             rewards, dones = np.asarray(rewards), np.asarray(dones, bool).reshape(self.n_envs)
             raw = self._raw_entries(new_observation, normalization, step)
             raw_rewards = checked_batch("reward", normalization.latest_raw_reward(rewards), _REWARD, self.n_envs, step)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.spaces.checks import BadValueError, check_values, checked_observation, entry_name
@@ -23,6 +23,22 @@ def blaming_env(step: int, index: int | None = None) -> Iterator[None]:
         raise DreamerError(
             f"{env} returned a bad value at step {step}: {error} It was not stored, and the weights are intact."
         ) from None
+
+
+def checking_each_env(env: VecEnv) -> VecEnv:
+    """Give what to step in place of ``env``. Only a bare ``DummyVecEnv`` has a stricter form."""
+    return _StrictDummyVecEnv(env) if type(env) is DummyVecEnv else env
+
+
+class _StrictDummyVecEnv(DummyVecEnv):
+    """A view of a ``DummyVecEnv``, with all its state, that checks each observation where that one would round it."""
+
+    def __init__(self, env: DummyVecEnv) -> None:
+        self.__dict__ = vars(env)
+
+    def _save_obs(self, env_idx: int, obs: Any) -> None:
+        name = "observation" if self.num_envs == 1 else f"env {env_idx}'s observation"
+        super()._save_obs(env_idx, checked_observation(obs, self.observation_space, name))
 
 
 def checked_batch(name: str, values: Any, space: Any, count: int, step: int) -> np.ndarray:

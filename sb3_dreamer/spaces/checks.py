@@ -41,7 +41,7 @@ def checked_array(name: str, value: Any, space: Any, most_axes: int = 0) -> np.n
 
 def checked_observation(value: Any, space: Any, name: str = "observation") -> Any:
     """Copy what one env returned, in its space's shapes and types. As in SB3, leading axes of length 1 do not count."""
-    if type(value) is np.ndarray and value.shape == space.shape and value.dtype == space.dtype:
+    if isinstance(value, np.ndarray | np.generic) and value.shape == space.shape and value.dtype == space.dtype:
         return value.copy()  # nothing can be lost on its way into a batch, which is checked as a whole
     if isinstance(space, (spaces.Box, *DISCRETE_SPACES)):
         array = as_numbers(name, value)

@@ -84,20 +84,32 @@ BAD_VALUES = [
 ]
 
 
-@pytest.mark.parametrize("through_make_env", [False, True])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda env: env,
+        lambda env: DummyVecEnv([lambda: env]),
+        lambda env: VecMonitor(DummyVecEnv([lambda: make_env(env)])),
+    ],
+    ids=["alone", "DummyVecEnv", "make_env"],
+)
 @pytest.mark.parametrize(("space", "value", "message"), BAD_VALUES)
-def test_a_value_that_its_space_cannot_hold_is_refused_at_once_by_its_key(space, value, message, through_make_env):
-    env = DummyVecEnv([lambda: make_env(Shows(space, value))]) if through_make_env else Shows(space, value)
-    model = tiny(env=env)
+def test_a_value_that_its_space_cannot_hold_is_refused_at_once_by_its_key(space, value, message, wrap):
+    model = tiny(env=wrap(Shows(space, value)))
     with pytest.raises(DreamerError, match=rf"Env 0 .* at step 1: observation\['x'\] {message}"):
         model.learn(5)
     assert model.replay_buffer.size() == 0
 
 
 @pytest.mark.parametrize(("space", "value", "message"), BAD_VALUES[:-1])
-def test_what_a_users_vec_env_rounds_or_broadcasts_is_refused_within_one_episode(space, value, message):
+def test_what_a_wrapped_vec_env_rounds_or_broadcasts_is_refused_within_one_episode(space, value, message):
     with pytest.raises(DreamerError, match=rf"Env 0 .* at step [15]: observation\['x'\] {message}"):
-        tiny(env=DummyVecEnv([lambda: Shows(space, value)])).learn(20)
+        tiny(env=VecMonitor(DummyVecEnv([lambda: Shows(space, value)]))).learn(20)
+
+
+def test_among_several_envs_the_one_with_a_wrong_shape_is_named():
+    with pytest.raises(DreamerError, match=r"step 26: env 1's observation\['echo'\] has shape \(1,\)"):
+        tiny(env=DummyVecEnv([Faulty, functools.partial(Faulty, np.zeros(1))])).learn(100)
 
 
 def test_a_missing_entry_and_a_workers_fractions_are_named():

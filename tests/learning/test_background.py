@@ -199,3 +199,14 @@ def test_no_window_is_torn_while_a_small_buffer_is_overwritten():
         done.set()
         writer.join()
         sys.setswitchinterval(interval)
+
+
+def test_the_acting_copy_follows_the_statistics_as_well_as_the_weights():
+    centers = []
+
+    def note(model):
+        centers.append(model._trainer.collector.policy.world_model.preprocessor.sensors.center.clone())
+
+    model = tiny(async_collection=True, policy_kwargs={"normalize_observations": True}).learn(30, Each(note))
+    assert (centers[0].any(), centers[-1].any()) == (False, True)
+    assert torch.equal(centers[-1], model.policy.world_model.preprocessor.sensors.center)

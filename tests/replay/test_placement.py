@@ -150,3 +150,18 @@ def test_a_limit_on_address_space_holds_for_mapped_files_too():
 def test_a_temporary_folder_in_memory_is_not_taken_for_a_disk(monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
     assert room.temporary_disk_folder() == Path("/var/tmp")
+
+
+def test_without_posix_fallocate_space_is_taken_by_writing_and_no_row_is_overwritten(monkeypatch):
+    monkeypatch.delattr(os, "posix_fallocate")  # as on macOS
+    filler = Filler([[7], [300]], 400, batch_length=5, latent_size=4, storage="disk")
+    filler.buffer.streams.reserve(200)
+    filler.buffer.streams.chunk_rows = 10
+    filler.check(filler.step(300).sample(500))
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", full)
+    with pytest.raises(DreamerError, match="No space left on device"):
+        Filler([[7]], 400, batch_length=5, storage="disk").step(1)

@@ -7,6 +7,7 @@ import struct
 import numpy as np
 import pytest
 from gymnasium import spaces
+from mlagents_envs import environment
 from mlagents_envs.communicator_objects.command_pb2 import RESET
 from mlagents_envs.environment import UnityEnvironment
 from mlagents_envs.mock_communicator import MockCommunicator
@@ -115,6 +116,27 @@ def test_the_first_agent_gets_the_action_and_the_others_zero(unity, discrete, sp
 def test_a_camera_gives_bytes_beside_the_vector_or_alone(unity):
     observation, _ = unity(dict(visual_inputs=1)).reset(seed=7)
     np.testing.assert_equal(observation, {"0": PICTURE, "1": [7, 0, 0]})
+    assert np.array_equal(unity(dict(visual_inputs=1), pixels=True, image_size=(30, 40)).reset()[0], PICTURE)
+
+
+def test_a_camera_with_its_channels_first_gives_the_same_picture(unity, monkeypatch):
+    def transposed_specs(*arguments):
+        spec = read_specs(*arguments)
+        camera, vector = spec.observation_specs
+        specs.append(spec)
+        return spec._replace(observation_specs=[camera._replace(shape=(3, 30, 40)), vector])
+
+    def transposed_steps(agents, _):
+        results = read_steps(agents, specs[-1])
+        for steps in results:
+            steps.obs[0] = steps.obs[0].transpose(0, 3, 1, 2)
+        return results
+
+    # As mlagents_envs 1.0 reads what Release 21 sends.
+    read_specs, read_steps, specs = environment.behavior_spec_from_proto, environment.steps_from_proto, []
+    monkeypatch.setattr(environment, "behavior_spec_from_proto", transposed_specs)
+    monkeypatch.setattr(environment, "steps_from_proto", transposed_steps)
+    assert np.array_equal(unity(dict(visual_inputs=1)).reset()[0]["0"], PICTURE.transpose(2, 0, 1))
     assert np.array_equal(unity(dict(visual_inputs=1), pixels=True, image_size=(30, 40)).reset()[0], PICTURE)
 
 
