@@ -152,14 +152,17 @@ def _require_extra() -> None:
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
     """Hide PyTorch's remarks that no user can act on, such as that torchvision is missing."""
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
-    was_disabled, logger.disabled = logger.disabled, True
+    names = "torch.onnx._internal.exporter._registration", "onnxscript.optimizer._constant_folding"
+    was_disabled = {logger: logger.disabled for logger in map(logging.getLogger, names)}
+    for logger in was_disabled:
+        logger.disabled = True
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*(axis name|LeafSpec|in training mode)")
             yield
     finally:
-        logger.disabled = was_disabled
+        for logger, disabled in was_disabled.items():
+            logger.disabled = disabled
 
 
 def _serialized(program: Any) -> bytes:

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,12 @@ def image(*shape):
 def agent(preset, env, **architecture):
     model = tiny(preset, env, policy_kwargs=SHALLOW | architecture)
     perturb(model.policy, 0.2)
+    # Centre the actor's output, or one discrete action could win everywhere.
+    space, outputs, last = copy.deepcopy(model.observation_space), [], model.policy.actor_critic.actor[-1]
+    space.seed(0)
+    with last.register_forward_hook(lambda *arguments: outputs.append(arguments[-1])):
+        model.policy.predict(draw(space, 20), deterministic=True)
+    last.bias.data -= outputs[0].mean(0)
     return model
 
 

@@ -179,3 +179,30 @@ def test_a_sampler_can_read_a_column_that_is_written_back_and_checkpointed(tmp_p
     buffer.write_back("priority", Windows(np.zeros(1, int), np.array([[5], [6]])), np.array([[2.0], [7.0]]))
     journal.load(resumed, journal.save(buffer))
     assert starts(buffer.sample(1)) == starts(resumed.sample(1)) == [(0, 0, 6)]
+
+
+def test_a_first_row_has_no_action_even_where_zero_is_one():
+    buffer = SequenceReplayBuffer(10, spaces.Discrete(2), spaces.Discrete(2), "cpu", batch_length=2)
+    buffer.add(*np.zeros((5, 1), int), [{}])
+    assert buffer.sample(1).action[:, 0].tolist() == [[0, 0], [1, 0]]
+
+
+def test_a_saved_queue_goes_on_where_it_was_though_rows_were_evicted():
+    filler, other = (Filler([[10**6]], 20, batch_length=4, online_queue=True) for _ in range(2))
+    assert starts(filler.step(29).sample(2)) == [(0, 0, 10), (0, 0, 14)]
+    filler.buffer.save(file := io.BytesIO())
+    other.buffer.load(file)
+    assert starts(other.buffer.sample(2)) == [(0, 0, 18), (0, 0, 22)]
+
+
+def test_the_stamp_lasts_until_a_step_is_added_or_an_episode_is_cut():
+    filler, stamps = Filler([[10**6]], 20, batch_length=4), []
+    for change in (lambda: filler.step(4), lambda: filler.buffer.sample(1), filler.buffer.end_episodes):
+        change()
+        stamps.append(filler.buffer.contents.stamp)
+    assert (stamps[0] == stamps[1], stamps[1] == stamps[2]) == (True, False)
+
+
+def test_a_short_run_maps_no_more_than_twice_its_rows():
+    streams = Filler([[10**6]], 10**6, batch_length=4).step(44).streams
+    assert len(streams._block.bytes) < 2 * 45 * streams.row_bytes + 1000
