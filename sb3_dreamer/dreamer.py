@@ -50,7 +50,6 @@ from sb3_dreamer.runtime.devices import choose_device, existing_device
 from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.interruptions import uninterruptible
 from sb3_dreamer.runtime.randomness import GLOBAL_GENERATORS, SeededWeights, global_generators_kept
-from sb3_dreamer.spaces.transfer import float32_by_default
 
 
 class Dreamer(SequenceAlgorithm):
@@ -260,7 +259,9 @@ class Dreamer(SequenceAlgorithm):
         :param force_reset: Reset it before training
         """
         before = self._present_preprocessing()
-        super().set_env(rebuilt_env(env, before) if isinstance(env, str) else env, force_reset)
+        if isinstance(env, str):
+            env = rebuilt_env(env, before, self._sees_normalized())
+        super().set_env(env, force_reset)
         self._adopt_preprocessing(before)
 
     def _adopt_preprocessing(self, before: Preprocessing | None) -> None:
@@ -273,6 +274,9 @@ class Dreamer(SequenceAlgorithm):
         if self.env is None or self._preprocessing is None:
             return self._preprocessing
         return {**self._preprocessing, "vec_normalize": describe_vec_normalize(self.env)}
+
+    def _sees_normalized(self) -> bool:
+        return self._saw_normalized if self.env is None else bool(Normalization(self.env).normalized_keys)
 
     @staticmethod
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -332,7 +336,6 @@ class Dreamer(SequenceAlgorithm):
             return policy.predict(observation, state, episode_start, deterministic)
         return policy.predict_with(self._trainer.acting_function, observation, state, episode_start, deterministic)
 
-    @float32_by_default
     def predict_values(
         self,
         observation: np.ndarray | dict[str, np.ndarray],
@@ -348,7 +351,6 @@ class Dreamer(SequenceAlgorithm):
         """
         return self._imagination(True, None).predict_values(observation, state, episode_start)
 
-    @float32_by_default
     def encode(
         self, observations: Any, actions: Any, *, deterministic: bool = True, seed: int | None = None
     ) -> np.ndarray:
@@ -362,7 +364,6 @@ class Dreamer(SequenceAlgorithm):
         """
         return self._imagination(deterministic, seed).encode(observations, actions)
 
-    @float32_by_default
     def imagine(
         self,
         observations: Any,
@@ -437,8 +438,7 @@ class Dreamer(SequenceAlgorithm):
     def _write(self, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
         stamp = self._replay.contents.stamp  # first, since this waits for a background learner
         self._preprocessing = self._present_preprocessing()
-        if self.env is not None:
-            self._saw_normalized = bool(Normalization(self.env).normalized_keys)
+        self._saw_normalized = self._sees_normalized()
         self._progress = self._trainer.get_state() | {"replay_stamp": stamp}
         with uninterruptible(), replacing(path, "zip") as file:  # an exception inside torch.save can abort Python
             super().save(file, exclude, include)
@@ -495,7 +495,7 @@ class Dreamer(SequenceAlgorithm):
         changes, device = Changes.read(kwargs), choose_device(device)
         (file, saved), attributes = checked_agent_file(path), changes.attributes
         if isinstance(env, str):
-            env = rebuilt_env(env, saved.get("_preprocessing"))
+            env = rebuilt_env(env, saved.get("_preprocessing"), saved.get("_saw_normalized", False))
         vec_env = None if env is None else cls._wrap_env(env)
         with nullcontext() if force_reset else global_generators_kept():
             model = super().load(file, vec_env, device, custom_objects, print_system_info, force_reset, **attributes)

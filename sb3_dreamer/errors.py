@@ -51,7 +51,6 @@ def unknown_name(kind: str, name: object, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(str(name).lower()[:200], by_lower_case, n=1, cutoff=0.66)
     nearest = nearest or [choice for choice in by_lower_case if len(str(name)) > 3 and str(name).lower() in choice][:1]
-    nearest = nearest or [choice for choice in by_lower_case if len(str(name)) > 3 and str(name).lower() in choice][:1]
     message = f"Unknown {kind} {name!r}."
     if str(name) in _ADVICE_BY_NAME and _NAMES_OF_SETTINGS & by_lower_case.keys():
         return f"{message} {_ADVICE_BY_NAME[str(name)]}."

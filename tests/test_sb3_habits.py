@@ -17,7 +17,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-from sb3_dreamer import Dreamer, DreamerError, DreamerPolicy
+from sb3_dreamer import DreamEnv, Dreamer, DreamerError, DreamerPolicy
 from sb3_dreamer.replay.journal import Journal
 from tests.helpers import rows, same, tiny, weights
 from tests.tasks import Echo
@@ -150,8 +150,10 @@ def test_load_reseeds_the_process_as_sb3s_does(seed):
 def test_a_default_dtype_of_float64_changes_nothing():
     def run():
         model = tiny(async_collection=True).learn(20)
+        (env := DreamEnv(model)).reset(seed=0)
+        dreams = env.step(np.ones(1))[:2], model.imagine(np.ones(4), horizon=2).values, model.predict_values(np.ones(4))
         torch.manual_seed(0)
-        return weights(model), model.predict(np.ones(4)), model.imagine(np.ones(4), horizon=2).rewards
+        return weights(model), model.predict(np.ones(4)), dreams
 
     expected = run()
     torch.set_default_dtype(torch.float64)

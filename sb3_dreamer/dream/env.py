@@ -174,7 +174,7 @@ class _Dreams:
         # Normalised values that cannot be turned back lie outside the env's bounds in reality too.
         is_raw = not model._saw_normalized if model.env is None else Normalization(model.env).is_reversible
         self._bounded = [key for key, space in self._spaces.items() if is_raw and space.dtype.kind == "f"]
-        self._state = model.policy.world_model.rssm.initial(count, model.policy.device)
+        self._state = model.policy.empty_memory(count).state
         self._latest = {key: np.zeros((count, *space.shape), space.dtype) for key, space in self._spaces.items()}
         self._steps, self._was_reset = np.zeros(count, np.int64), False
         # An episode ends once its chance to have come so far is below a number drawn at its start. That is the same

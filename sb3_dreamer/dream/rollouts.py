@@ -16,7 +16,7 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.spaces.observations import Entries
-from sb3_dreamer.spaces.transfer import to_device
+from sb3_dreamer.spaces.transfer import float32_by_default, to_device
 
 _SMALLEST_DISCOUNT = 0.1  # to divide by; below it the state is all but terminal, and has no future to value
 _NEGLIGIBLE_WEIGHT = 1e-3
@@ -103,6 +103,7 @@ class Imagination:
         return values if is_batch else values.squeeze(0)
 
     @torch.no_grad()
+    @float32_by_default
     def observe(self, entries: Entries, actions: np.ndarray, is_first: np.ndarray) -> list[State]:
         """Give the state (B, ...) at each of the rows (T, B, ...), whose ``actions`` led to their ``entries``."""
         model, device = self.policy.world_model, self.policy.device
@@ -114,18 +115,21 @@ class Imagination:
         return states[1:]
 
     @torch.no_grad()
+    @float32_by_default
     def act(self, state: State) -> Tensor:
         """Give the policy's action (B, A)."""
         behavior = self.policy.actor_critic
         return behavior.act(state.features, self._noise(behavior.distribution, len(state.recurrent)))[0]
 
     @torch.no_grad()
+    @float32_by_default
     def step(self, state: State, action: Tensor) -> State:
         """Predict the next state."""
         rssm = self.policy.world_model.rssm
         return rssm.imagine_step(state, action, self._noise(rssm.latent, len(action)))
 
     @torch.no_grad()
+    @float32_by_default
     def outcomes(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """Predict the reward on arriving at a state, and the probability that it is not terminal, both (B,)."""
         settings = self._settings.world_model
@@ -136,6 +140,7 @@ class Imagination:
         return self.units.reward_to_env(reward, settings.reward_transform), goes_on.cpu().numpy()
 
     @torch.no_grad()
+    @float32_by_default
     def values(self, state: State) -> np.ndarray:
         """Predict the discounted sum (B,) of the rewards that follow a state, given that it is not terminal."""
         model = self.policy.world_model
@@ -151,6 +156,7 @@ class Imagination:
         return self.units.return_to_env(value)
 
     @torch.no_grad()
+    @float32_by_default
     def decode(self, state: State) -> Entries:
         """Predict the observation (B, ...), or raise if there is no decoder. Classes are drawn if latents are."""
         prediction = self.policy.world_model.decode(state)
@@ -166,7 +172,7 @@ class Imagination:
 
     def require_decoder(self) -> None:
         """Say now, if it is so, that there are no observations to predict."""
-        self.decode(self.policy.world_model.rssm.initial(1, self.policy.device))
+        self.decode(self.policy.empty_memory(1).state)
 
     def _discounted_steps(self, state: State, terminal_step: int) -> Tensor | float:
         """Count the steps to come, each discounted, where episodes terminate at ``terminal_step`` or, if 0, never."""

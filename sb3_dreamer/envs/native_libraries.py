@@ -10,13 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def import_triton_before_mesa() -> bool:
-    """Import Triton now if it is installed. Return false, and leave it alone, if it is too late for that."""
+def import_triton_before_mesa() -> None:
+    """Import Triton now if it is installed, unless it is too late for that. Dreamer itself never loads it."""
     if "triton" in sys.modules or importlib.util.find_spec("triton") is None:
-        return True
+        return
     mapped = Path("/proc/self/maps")
-    if mapped.exists() and b"/libLLVM" in mapped.read_bytes():
-        return False
-    with suppress(ImportError):
-        importlib.import_module("triton")
-    return True
+    if not (mapped.exists() and b"/libLLVM" in mapped.read_bytes()):
+        with suppress(ImportError):
+            importlib.import_module("triton")

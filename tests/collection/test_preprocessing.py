@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_dreamer import Dreamer, DreamerError, export_onnx, make_env
 from tests.envs.helpers import Painter
@@ -41,6 +41,7 @@ def normalized(env):
         (ID, lambda: gym.wrappers.RepeatAction(gym.make(ID), 4)),
         (ID, lambda: make_env(ID, pixels=True, image_size=(20, 16), center_crop=12, grayscale=True, keep_state=True)),
         (ID, lambda: normalized(make_env(ID, normalize_steps=50))),
+        (ID, lambda: VecNormalize(VecFrameStack(DummyVecEnv([lambda: make_env(ID)]), 3))),
         ("dm_control/cartpole-swingup-v0", lambda: make_env("dm_control/cartpole-swingup-v0", action_repeat=1)),
         ("dm_control/cartpole-swingup-v0", lambda: normalized(make_env("dm_control/cartpole-swingup-v0"))),
     ],
@@ -69,6 +70,14 @@ def test_an_env_object_that_differs_unseen_is_pointed_out(env, difference):
     file = saved(tiny(env=env()))
     with pytest.warns(UserWarning, match=difference):
         Dreamer.load(file, gym.make(ID))
+
+
+def test_an_id_is_refused_where_the_statistics_could_not_be_kept():
+    with pytest.warns(UserWarning, match="outside VecNormalize"):
+        model = tiny(env=VecFrameStack(normalized(make_env(ID)), 2))
+    for use in (model.set_env, lambda env: Dreamer.load(saved(model), env)):
+        with pytest.raises(DreamerError, match="VecNormalize that it could not keep"):
+            use(ID)
 
 
 def test_keywords_for_the_env_itself_are_not_saved():

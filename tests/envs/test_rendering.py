@@ -109,13 +109,13 @@ print("alive")
 @pytest.mark.usefixtures("opengl")
 def test_a_user_who_loaded_mesa_first_can_still_train(triton_path):
     code = f"""
-import gymnasium, shimmy
+import sys, gymnasium, shimmy
 env = gymnasium.make({WALKER!r}, render_mode="rgb_array")
 env.reset()
 env.render()
 from tests.helpers import tiny
-print(tiny(env={WALKER!r}, compile=True).learn(18)._n_updates)
+print(tiny(env={WALKER!r}, compile=True).learn(18)._n_updates, "triton" in sys.modules)
 """
     result = run_python(code, PYTHONPATH=triton_path, MUJOCO_GL=working_backend())
-    assert result.stdout.strip() == "2"
-    assert "`import triton` before dm_control" in result.stderr
+    assert result.stdout.strip() == "2 False"
+    assert "Dreamer" not in result.stderr  # so the fast path ran
