@@ -102,6 +102,7 @@ class Dreamer(SequenceAlgorithm):
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
     :param memoryless_coef: Weight of the loss that has the actor do without its state what it does with it
+    :param center_values: Have the critic predict the difference from the running mean return
     :param scale_returns: Divide the actor's objective by the running range of the returns, if above 1
     :param slow_critic: Use a slow copy of the critic to bootstrap from, to regularise towards, or not at all
     :param tau: Share of the way that the slow critic moves
@@ -173,6 +174,7 @@ class Dreamer(SequenceAlgorithm):
         ent_coef: float | None = None,
         saturation_coef: float | None = None,
         memoryless_coef: float | None = None,
+        center_values: bool | None = None,
         scale_returns: bool | None = None,
         slow_critic: Literal["none", "bootstrap", "regularizer"] | None = None,
         tau: float | None = None,

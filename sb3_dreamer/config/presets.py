@@ -236,6 +236,8 @@ _V3 = Preset(
     replay=dict(online_queue=True, store_latents=True),
 )
 
+_MOST_DIRECT_SENSORS = 120
+
 # Our recipes trade V3's size and patience for many small updates with dynamics gradients, which suits a CPU.
 _RECIPE = _V3.but(
     budget=100_000,
@@ -285,16 +287,18 @@ _RECIPE = _V3.but(
 
 
 def _fitted(preset: Preset, task: Task) -> Preset:
-    """Give the latent room for the whole observation."""
+    """Give the latent room for every sensor and a learned code beside them, or for a code alone if there are many."""
     numbers = task.numbers + 32 * task.has_images
-    return preset.but(architecture=dict(latent_size=min(8 * math.ceil(numbers / 8) + 8, 64)))
+    latent_size = 8 * math.ceil((numbers + 5) / 8) if numbers <= _MOST_DIRECT_SENSORS else 64
+    return preset.but(architecture=dict(latent_size=latent_size, recurrent_size=64 if latent_size <= 32 else 128))
 
 
 GENERAL = replace(_RECIPE, adapt=_fitted).but(
     architecture=dict(
         latent="mixture",
         latent_size=32,
-        encoder_layers=2,
+        recurrent_size=64,
+        prior_layers=2,
         decoder_layers=1,
         symlog_observations=False,
         normalize_observations=True,
@@ -302,10 +306,18 @@ GENERAL = replace(_RECIPE, adapt=_fitted).but(
         reward_head="symexp",
         critic_head="symexp",
     ),
-    train_ratio=64.0,
-    continue_coef=10.0,
+    gamma=0.99,
+    reward_coef=100.0,
+    continue_coef=30.0,
     free_nats=0.0,
-    memoryless_coef=0.01,
+    horizon=10,
+    imagination_fraction=0.25,
+    memoryless_coef=0.1,
+    center_values=True,
+    max_grad_norm=1000.0,
+    learning_starts=500,
+    train_ratio=128.0,
+    noise_span=64,
 )
 
 # A full state needs little memory, so short sequences and rollouts buy more updates. The heavier weights make the model

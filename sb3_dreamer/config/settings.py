@@ -66,6 +66,7 @@ class BehaviorSettings(Checked):
     replay_critic_coef: NonNegative
     saturation_coef: NonNegative = 0.0
     memoryless_coef: NonNegative = 0.0
+    center_values: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -144,7 +144,7 @@ class Imagination:
     def values(self, state: State) -> np.ndarray:
         """Predict the discounted sum (B,) of the rewards that follow a state, given that it is not terminal."""
         model = self.policy.world_model
-        value = self.policy.actor_critic.critic.predict(state.features)
+        value = self.policy.actor_critic.critic.predict(state.features) + self.policy.actor_critic.value_center
         if self._settings.behavior.value_convention != "future":  # the critic also counts the reward on arrival
             reward, discount = model.outcomes(state.features, self._settings.world_model)
             value = (value - reward) / discount.clamp(min=_SMALLEST_DISCOUNT)

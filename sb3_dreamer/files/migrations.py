@@ -37,7 +37,7 @@ def upgraded_attributes(data: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgraded_policy(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Bring what ``DreamerPolicy.save`` wrote up to date."""
-    return {"data": FORMAT_1_POLICY_KWARGS | saved["data"], "state_dict": _with_memory_use(saved["state_dict"])}
+    return {"data": FORMAT_1_POLICY_KWARGS | saved["data"], "state_dict": _with_new_buffers(saved["state_dict"])}
 
 
 def upgraded_agent(archive: zipfile.ZipFile, data: Mapping[str, Any]) -> io.BytesIO:
@@ -50,7 +50,7 @@ def upgraded_agent(archive: zipfile.ZipFile, data: Mapping[str, Any]) -> io.Byte
             for name in ("policy", "optimizers")
         )
         for name, state in dict(
-            policy=_with_memory_use(policy), optimizers=_moments_by_name(optimizers, policy)
+            policy=_with_new_buffers(policy), optimizers=_moments_by_name(optimizers, policy)
         ).items():
             torch.save(state, saved := io.BytesIO())
             members[f"{name}.pth"] = saved.getvalue()
@@ -60,9 +60,9 @@ def upgraded_agent(archive: zipfile.ZipFile, data: Mapping[str, Any]) -> io.Byte
     return file
 
 
-def _with_memory_use(policy: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _with_new_buffers(policy: Mapping[str, Tensor]) -> dict[str, Tensor]:
     actors = [name.removesuffix("return_range") for name in policy if name.endswith(".return_range")]
-    return {**{f"{actor}memory_use": torch.zeros(()) for actor in actors}, **policy}
+    return {**{actor + name: torch.zeros(()) for actor in actors for name in ("memory_use", "value_center")}, **policy}
 
 
 def _moments_by_name(optimizers: Mapping[str, Tensor], policy: Mapping[str, Tensor]) -> dict[str, Tensor]:

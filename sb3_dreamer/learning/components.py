@@ -73,8 +73,8 @@ class Component(ABC):
 class WorldModelLearning(Component):
     """Fits the world model to replay."""
 
-    def __init__(self, world_model: WorldModel) -> None:
-        self._model = world_model
+    def __init__(self, world_model: WorldModel, pool: Callable[[Tensor], Tensor]) -> None:
+        self._model, self._pool = world_model, pool
         self.trains = {"world_model": Trained(world_model, "world_model")}
 
     def noise(self, batch: Batch, settings: Settings, generator: Generator | None) -> Tensor:
@@ -83,6 +83,9 @@ class WorldModelLearning(Component):
     def terms(self, forward: Forward, noise: Tensor) -> Terms:
         replayed, losses, metrics = self._model.losses(forward.batch, noise, forward.settings.world_model)
         return Terms(losses, metrics, replayed)
+
+    def after_step(self, result: Replayed, settings: Settings) -> None:
+        self._model.rssm.follow_changes(result.states, result.batch.is_first, self._pool)
 
 
 class Imagined(NamedTuple):
@@ -127,6 +130,7 @@ class BehaviorLearning(Component):
 
     def after_step(self, result: Imagined, settings: Settings) -> None:
         self._agent.return_range.copy_(result.returns.running_range)
+        self._agent.value_center.copy_(result.returns.center)
         self._agent.update_slow_critic(settings.behavior)
 
     def _reward(self, rollout: Rollout, task_reward: Tensor, settings: Settings) -> Tensor:
@@ -209,10 +213,10 @@ class MemorylessActor(Component):
         self._agent.memory_use.lerp_(result.nan_to_num(0, 0, 0), _MEMORY_USE_RATE)
 
 
-def components_of(policy: DreamerPolicy) -> dict[str, Component]:
+def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> dict[str, Component]:
     """List what trains a policy. Each component may read the results of those before it."""
     components = {
-        "world_model": WorldModelLearning(policy.world_model),
+        "world_model": WorldModelLearning(policy.world_model, pool),
         "behavior": BehaviorLearning(policy.world_model, policy.actor_critic),
         "replay_critic": ReplayCritic(policy.actor_critic),
         "memoryless": MemorylessActor(policy),

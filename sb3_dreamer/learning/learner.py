@@ -48,7 +48,7 @@ class Learner:
 
     def __init__(self, policy: DreamerPolicy, settings: Settings, stopwatch: Stopwatch, ranks: Ranks) -> None:
         self.policy, self.settings, self.stopwatch, self._ranks = policy, settings, stopwatch, ranks
-        self.objective = Objective(components_of(policy), ranks.pool)
+        self.objective = Objective(components_of(policy, ranks.pool), ranks.pool)
         self.optimizers = Optimizers({name: trained.module for name, trained in self.objective.trains.items()})
         self.fast_path = FastPath(policy, settings.run)
 

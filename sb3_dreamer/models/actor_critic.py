@@ -22,7 +22,7 @@ _CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
     "tanh_gaussian": distributions.TanhGaussian,
     "truncated_gaussian": distributions.TruncatedGaussian,
 }
-_RETURN_RANGE_RATE = 0.01
+_RETURN_RANGE_RATE, _CENTER_RATE = 0.01, 0.05
 
 
 class Rollout(NamedTuple):
@@ -38,12 +38,14 @@ class Returns(NamedTuple):
 
     of_starts: Tensor  # (N,)
     running_range: Tensor  # (2,), the next value of ``return_range``
+    center: Tensor  # the next value of ``value_center``
 
 
 class ActorCritic(nn.Module):
     """Learns to maximise whichever reward it is given for an imagined rollout."""
 
     return_range: Tensor  # (2,), running 5th and 95th percentiles of the returns
+    value_center: Tensor  # the running mean return, or 0; the critic predicts the difference from it
     critic_updates: Tensor
     memory_use: Tensor  # running distance, from 0 to 1, between its actions with and without memory
 
@@ -64,6 +66,7 @@ class ActorCritic(nn.Module):
         self.critic = SCALAR_HEADS[architecture.critic_head](architecture, feature_size, architecture.critic_layers)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("return_range", torch.zeros(2))
+        self.register_buffer("value_center", torch.zeros(()))
         self.register_buffer("memory_use", torch.zeros(()))
         self.register_buffer("critic_updates", torch.zeros((), dtype=torch.float64))  # SB3 expects only floats
 
@@ -86,12 +89,13 @@ class ActorCritic(nn.Module):
 
     def value(self, features: Tensor, settings: BehaviorSettings) -> Tensor:
         """Give the values (...) that returns bootstrap from."""
-        return (self.slow_critic if settings.slow_critic == "bootstrap" else self.critic).predict(features)
+        critic = self.slow_critic if settings.slow_critic == "bootstrap" else self.critic
+        return critic.predict(features) + self.value_center
 
     def critic_errors(self, features: Tensor, returns: Tensor, settings: BehaviorSettings) -> Tensor:
         """Score the critic against constant ``returns``, and against the slow critic if that regularises it."""
         anchors = [self.slow_critic.predict(features.detach())] if settings.slow_critic == "regularizer" else []
-        return self.critic.loss(self.critic(features), returns, *anchors)
+        return self.critic.loss(self.critic(features), returns - self.value_center, *anchors)
 
     def losses(
         self,
@@ -120,6 +124,11 @@ class ActorCritic(nn.Module):
             running_range = moved.where(moved.isfinite(), running_range)
             scale = (running_range[1] - running_range[0]).clamp(min=1)  # or sparse reward would amplify noise
 
+        center = self.value_center
+        if settings.center_values:
+            moved = center.lerp(pool(returns[0]).mean(), _CENTER_RATE)
+            center = moved.where(moved.isfinite(), center)
+
         credited = len(targets.credit)
         output, draw = rollout.actor_output[:credited], rollout.draw[:credited]
         if self._by_dynamics(settings):
@@ -141,7 +150,7 @@ class ActorCritic(nn.Module):
             "imagined_value": value,
             "return_scale": scale,
         }
-        return Returns(returns[0], running_range), losses, metrics
+        return Returns(returns[0], running_range, center), losses, metrics
 
     def replay_errors(
         self, features: Tensor, batch: Batch, starts: Tensor, start_returns: Tensor, settings: BehaviorSettings

@@ -17,7 +17,7 @@ from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 
 class Decoder(nn.Module):
-    """The encoder's mirror image."""
+    """The encoder's mirror image. Sensors that the state holds as they are need no network, and have no loss."""
 
     loss_name = "reconstruction"
 
@@ -26,7 +26,9 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.discrete_names = list(codec.discrete_shapes)
-        self.flat_shapes = {**({VECTOR: (codec.vector_size,)} if codec.vector_size else {}), **codec.discrete_shapes}
+        self.sensors = encoder.sensors
+        vector = {VECTOR: (codec.vector_size,)} if codec.vector_size > self.sensors else {}
+        self.flat_shapes = {**vector, **codec.discrete_shapes}
         self.flat_sizes = [math.prod(shape) for shape in self.flat_shapes.values()]
         self.image_shapes = codec.image_shapes
         self.mlp = None
@@ -40,6 +42,9 @@ class Decoder(nn.Module):
 
     def forward(self, state: State) -> Observation:
         """Predict the scaled observation, with logits for its discrete entries."""
+        return self._predict(state) | ({VECTOR: state.stochastic[..., : self.sensors]} if self.sensors else {})
+
+    def _predict(self, state: State) -> Observation:
         predictions = {}
         if self.mlp is not None:
             outputs = self.mlp(state.features).float().split(self.flat_sizes, -1)
@@ -57,8 +62,10 @@ class Decoder(nn.Module):
             -prediction.log_softmax(-2) * scaled[name]
             if name in self.discrete_names
             else F.mse_loss(prediction, scaled[name], reduction="none")
-            for name, prediction in self(state).items()
+            for name, prediction in self._predict(state).items()
         ]
+        if not errors:
+            return torch.zeros_like(state.recurrent[..., 0])
         return torch.stack([error.flatten(state.recurrent.ndim - 1).sum(-1) for error in errors]).sum(0)
 
 

@@ -25,11 +25,14 @@ class Encoder(nn.Module):
         families = {name: CONV_FAMILIES[architecture.conv](architecture, s) for name, s in codec.image_shapes.items()}
         self.convs = nn.ModuleDict({name: family.encoder() for name, family in families.items()})
         self.canvases = {name: family.canvas for name, family in families.items()}
-        self.size = architecture.width * bool(flat_size) + sum(family.embedding_size for family in families.values())
+        has_room = architecture.latent == "mixture" and codec.vector_size < architecture.latent_size
+        self.sensors = codec.vector_size if has_room else 0  # that the embedding begins with, as they are
+        self.size = self.sensors + architecture.width * bool(flat_size)
+        self.size += sum(family.embedding_size for family in families.values())
 
     def forward(self, scaled: Observation) -> Tensor:
         """Embed a preprocessed observation as (..., size)."""
-        parts = []
+        parts = [scaled[VECTOR]] if self.sensors else []
         if self.mlp is not None:
             flat = [scaled[VECTOR]] if VECTOR in scaled else []
             parts.append(self.mlp(torch.cat(flat + [scaled[name].flatten(-2) for name in self.discrete_names], -1)))

@@ -1,6 +1,7 @@
 """The recurrent state-space model: h_t = f(h, z, a), a posterior that reads z from x, and a prior that predicts it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from sb3_dreamer.maths.latents import CategoricalLatent, GaussianLatent, Mixture
 from sb3_dreamer.maths.records import Metrics, State
 from sb3_dreamer.models.cells import CELLS, Cell
 from sb3_dreamer.models.layers import LayerFactory
+
+_CHANGE_RATE, _SMALLEST_CHANGE = 0.005, 0.01
 
 
 class Filtered(NamedTuple):
@@ -59,6 +62,9 @@ class RSSM(nn.Module, ABC):
         """Give the part of a state that the decoder reads."""
         return state
 
+    def follow_changes(self, states: State, is_first: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
+        """Move any running statistics towards those of replayed (T, B) states. ``pool`` joins all ranks' shares."""
+
     def pack(self, state: State) -> Tensor:
         """Shrink states to (..., packed_size) for replay to store."""
         return torch.cat([state.recurrent, self.latent.compress(state.stochastic)], -1).detach()
@@ -82,7 +88,7 @@ class SampledRSSM(RSSM):
 
     latent: GaussianLatent | CategoricalLatent
 
-    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int) -> None:
+    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int, sensors: int = 0) -> None:
         self.latent = (
             GaussianLatent(architecture.latent_size, architecture.latent_std)
             if architecture.latent == "gaussian"
@@ -131,41 +137,49 @@ class SampledRSSM(RSSM):
 
 
 class MixtureRSSM(RSSM):
-    """The recipes' model. z is a code of the present observation alone, and h is all that came before it.
+    """The recipes' model. z stands for the present observation alone, and h for all that came before it.
 
-    So z is as good at an episode's first step as at any other. The decoder reads z alone, which makes it whole.
+    So z is as good at an episode's first step as at any other. If the embedding begins with ``sensors``, z does too:
+    no learned code is as exact as they are, or stays the same as the weights change. The rest of z is learned.
     """
 
     latent: MixtureLatent
+    change_size: Tensor  # (Z,), the running root mean square of each sensor's change in one step, and 1 for the rest
+    changes_seen: Tensor
 
-    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int) -> None:
+    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int, sensors: int) -> None:
         self.latent = MixtureLatent(architecture.latent_size, architecture.latent_components)
         super().__init__(architecture, action_size)
-        layers, size, width = LayerFactory(architecture), architecture.recurrent_size, architecture.rssm_width
-        self.prior_net = layers.mlp(size, width, architecture.prior_layers, self.latent.input_size, scale=0.1)
-        self.posterior_net = layers.linear(embedding_size, self.latent.size)
+        layers, width, self.sensors = LayerFactory(architecture), architecture.rssm_width, sensors
+        self.prior_net = layers.mlp(
+            self.feature_size + action_size, width, architecture.prior_layers, self.latent.input_size, scale=0.1
+        )
+        self.posterior_net = layers.linear(embedding_size - sensors, self.latent.size - sensors)
+        self.register_buffer("change_size", torch.ones(self.latent.size))
+        self.register_buffer("changes_seen", torch.zeros(()))
 
-    def prior(self, recurrent: Tensor, previous: Tensor) -> Mixture:
-        """Predict z from h and the z before it."""
-        return self.latent.parameters(self.prior_net(recurrent), previous)
+    def prior(self, recurrent: Tensor, previous: Tensor, action: Tensor) -> Mixture:
+        """Predict z from h, and from the z and the action before it."""
+        output = self.prior_net(torch.cat([recurrent, previous, action], -1))
+        return self.latent.parameters(output, previous, self.change_size)
 
     def observe_step(
         self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
     ) -> State:
-        return State(self._advance(state, *self._prepare(action, is_first)), self.posterior_net(embedding).float())
+        return State(self._advance(state, *self._prepare(action, is_first)), self._code(embedding))
 
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
         recurrent = self.cell(*state, self.cell.embed_action(action))
-        return State(recurrent, self.latent.sample(self.prior(recurrent, state.stochastic), noise))
+        return State(recurrent, self.latent.sample(self.prior(recurrent, state.stochastic, action), noise))
 
     def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
-        stochastic, steps, latent = self.posterior_net(embedding).float(), [], self.latent
+        stochastic, steps, latent = self._code(embedding), [], self.latent
         for code, *inputs in zip(stochastic, *self._prepare(action, is_first), strict=True):
             state = State(self._advance(state, *inputs), code)
             steps.append(state.recurrent)
         states = State(torch.stack(steps), stochastic)
         # Row 0 follows a stored state, which older weights made. An episode's first row follows nothing.
-        prior, follows = self.prior(states.recurrent[1:], stochastic[:-1]), ~is_first[1:]
+        prior, follows = self.prior(states.recurrent[1:], stochastic[:-1], action[1:]), ~is_first[1:]
         fixed_prior = Mixture(*(part.detach() for part in prior))
         kl_prior = follows * latent.surprise(stochastic[1:].detach(), prior)
         kl_posterior = follows * latent.surprise(stochastic[1:], fixed_prior)
@@ -175,6 +189,18 @@ class MixtureRSSM(RSSM):
 
     def decodable(self, state: State) -> State:
         return state._replace(recurrent=torch.zeros_like(state.recurrent))
+
+    def follow_changes(self, states: State, is_first: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
+        sensors, follows = states.stochastic[..., : self.sensors], ~is_first[1:, :, None]
+        squares = pool((sensors[1:] - sensors[:-1]).square() * follows).mean((0, 1))
+        rate = self.changes_seen.add_(1).reciprocal().clamp(min=_CHANGE_RATE)
+        size = self.change_size[: self.sensors]
+        moved = size.square().lerp(squares, rate).sqrt().clamp(min=_SMALLEST_CHANGE)
+        size.copy_(moved.where(moved.isfinite(), size))
+
+    def _code(self, embedding: Tensor) -> Tensor:
+        sensors, rest = embedding.tensor_split([self.sensors], -1)
+        return torch.cat([sensors.float(), self.posterior_net(rest).float()], -1)
 
 
 RSSMS: dict[str, type[SampledRSSM | MixtureRSSM]] = {

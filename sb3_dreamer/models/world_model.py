@@ -32,7 +32,7 @@ class WorldModel(nn.Module):
         super().__init__()
         self.preprocessor = Preprocessor(architecture, codec)
         self.encoder = Encoder(architecture, codec)
-        self.rssm: RSSM = RSSMS[architecture.latent](architecture, self.encoder.size, action_size)
+        self.rssm: RSSM = RSSMS[architecture.latent](architecture, self.encoder.size, action_size, self.encoder.sensors)
         features = self.rssm.feature_size
         self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
         self.reward_head = SCALAR_HEADS[architecture.reward_head](architecture, features, architecture.reward_layers)
