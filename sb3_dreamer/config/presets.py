@@ -305,6 +305,7 @@ GENERAL = replace(_RECIPE, adapt=_fitted).but(
         normalize_rewards=True,
         reward_head="symexp",
         critic_head="symexp",
+        ensemble_target="stochastic",
     ),
     gamma=0.99,
     reward_coef=100.0,

@@ -10,7 +10,7 @@ from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.config.resolve import resolve
 from sb3_dreamer.config.settings import Settings
 from tests.helpers import tiny
-from tests.tasks import Echo
+from tests.tasks import AnySpaces, Echo
 
 PUBLISHED = {  # V1, V2 for DeepMind Control, V3 at size 12M
     "latent": ("gaussian", "categorical", "categorical"),
@@ -87,7 +87,8 @@ def test_v3_sizes_have_the_parameter_counts_of_the_authors_networks(size, from_s
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_trains_and_has_a_budget_and_a_continue_head(preset):
-    model = tiny(preset).learn(20)
+    picture = AnySpaces(spaces.Box(0, 255, (16, 16, 3), np.uint8), spaces.Box(-1, 1, (1,)))
+    model = tiny(preset, picture if preset == "dmc-vision" else None).learn(20)
     assert model._n_updates == 2
     assert model._budget >= 10_000
     assert model.continue_coef > 0

@@ -118,7 +118,7 @@ def test_reinforce_has_the_score_function_gradient_and_no_other():
 def test_the_dynamics_gradient_matches_finite_differences():
     learner, batch, noise = with_batch("dreamer-v1", horizon=1, value_convention="future")
     perturb(learner.policy.world_model, 0.3)
-    perturb(learner.policy.actor_critic.critic, 0.3)
+    perturb(learner.policy.actor_critic.critic, 0.5)
     noise["behavior"].action.mul_(0.1)  # the clip's straight-through gradient is not a derivative
     bias = learner.policy.actor_critic.actor[-1].bias
     gradient = torch.autograd.grad(learner.evaluate(batch, noise).metrics["actor_loss"], bias)[0][0].item()

@@ -61,7 +61,9 @@ def test_each_kl_weight_trains_its_own_side():
     # In later rows, the prior's loss reaches earlier posteriors through the recurrent state, as it should.
     batch = batch._replace(
         observation={"vector": batch.observation["vector"][first_row]},
-        **{name: getattr(batch, name)[first_row] for name in batch._fields[1:-1]},
+        **{
+            name: getattr(batch, name)[first_row] for name in ("action", "reward", "is_first", "is_last", "is_terminal")
+        },
     )
     noise = {"world_model": noise["world_model"][first_row]}
     layers = [rssm.prior_net[-1].weight, rssm.posterior_net[-1].weight, rssm.cell.gates.weight]
