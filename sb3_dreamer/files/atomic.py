@@ -3,6 +3,7 @@
 import glob
 import os
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from typing import Any
 from sb3_dreamer.files.names import File, path_to_write
 
 _ABANDONED_AFTER = 600  # seconds without a write, after which a partial file's writer is taken for dead
+# Windows refuses to replace a file that is open, as it briefly is in a virus scanner or in another process's load().
+_PAUSES_FOR_READERS = (0.1, 0.4, 1.5, 3.0) if sys.platform == "win32" else ()
 
 
 @contextmanager
@@ -56,7 +59,14 @@ def replacing(target: File, suffix: str = "") -> Iterator[Any]:
 
 def rename_durably(source: Path, target: Path) -> None:
     """Rename, and make the new name survive a power cut where the system can."""
-    source.replace(target)
+    for pause in _PAUSES_FOR_READERS:
+        try:
+            source.replace(target)
+            break
+        except PermissionError:
+            time.sleep(pause)
+    else:
+        source.replace(target)
     with suppress(OSError):
         folder = os.open(target.parent, os.O_RDONLY)
         try:

@@ -22,7 +22,9 @@ import torch
 from torch import Tensor
 
 from sb3_dreamer.learning.learner import Learner, UpdateRequest, UpdateResult
+from sb3_dreamer.policies import ActingFunction
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.runtime.fast_path import FastPath
 from sb3_dreamer.runtime.interruptions import interruptible, uninterruptible
 from sb3_dreamer.runtime.stopwatch import Stopwatch
 from sb3_dreamer.spaces.transfer import float32_by_default
@@ -50,6 +52,7 @@ class Background:
         updates: int,
     ) -> None:
         self.acting_policy = copy.deepcopy(learner.policy).to(acting_device)
+        self._fast_path = FastPath(self.acting_policy, learner.settings.run)
         self._learner, self._replay, self._stopwatch, self._on_result = learner, replay, stopwatch, on_result
         self._real_time = learner.settings.run.async_collection == "real_time"
         self._caller = threading.current_thread()
@@ -64,6 +67,13 @@ class Background:
         # On a GPU, acting would otherwise queue behind a whole update.
         device = learner.policy.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @property
+    def acting_function(self) -> ActingFunction | None:
+        """The fast form of the copy's ``act``. On a CPU it may take seconds to build, which real time cannot spare."""
+        if self._real_time and self._fast_path.device.type == "cpu":
+            return None
+        return self._fast_path.acting(self._acting_version)
 
     def add(self, *step: Any) -> None:
         """Store a step, given as to the buffer's ``add``, once the updates that were requested before it have run."""

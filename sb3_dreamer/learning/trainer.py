@@ -95,7 +95,7 @@ class Trainer:
         """Act, step the envs, and store and count that step, which ends at the agent's step ``number``."""
         store = (self.background or replay).add
         with self.stopwatch.phase("collection"):
-            actions, stored = self.collector.act(observation, choice, self.acting_function)
+            actions, stored = self.collector.act(observation, choice, (self.background or self).acting_function)
             step = Step(actions, stored, *self.collector.step(env, store, observation, actions, stored, number))
         reset_noise(choice.action_noise, step.dones)
         steps, can_sample = env.num_envs * self.ranks.size, self.ranks.all_ready(replay.can_sample())

@@ -30,7 +30,8 @@ class Block:
     def __init__(self, size: int, folder: Path | None = None) -> None:
         self.folder = folder
         if folder is None:
-            self.bytes = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            # A fork must not share it. Windows has no fork, and would charge for a private copy on top.
+            self.bytes = mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if os.name == "nt" else mmap.ACCESS_COPY)
             return
         folder.mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115

@@ -2,7 +2,9 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any
 
@@ -12,13 +14,34 @@ from torch import Tensor, nn
 Replay = Callable[[], Any]
 """Calls a function on the tensors that it was recorded with, and gives tensors that the next call may overwrite."""
 Recorder = Callable[[Callable[..., Any], tuple[Any, ...]], Replay]
+Exchange = Callable[[list[Tensor]], None]
+"""Changes tensors in place by means that no recording sees, such as other processes."""
 
+_defer: ContextVar[Callable[[Exchange, list[Tensor]], None] | None] = ContextVar("defer", default=None)
 _MOST_RECORDINGS = 8  # each keeps its own memory
 _KNOWN_PACKAGES = ("torch.nn.", "sb3_dreamer.", "stable_baselines3.")
 
 
 class NotRecordable(Exception):
     """A recording would not do what the function does."""
+
+
+def unrecorded(exchange: Exchange, tensors: Sequence[Tensor]) -> None:
+    """Call ``exchange`` now or, during a recording, at this point of each replay."""
+    if (defer := _defer.get()) is None:
+        exchange(list(tensors))
+    else:
+        defer(exchange, list(tensors))
+
+
+@contextmanager
+def deferring_exchanges(defer: Callable[[Exchange, list[Tensor]], None]) -> Iterator[None]:
+    """Hand this thread's :func:`unrecorded` calls to a recorder."""
+    before = _defer.set(defer)
+    try:
+        yield
+    finally:
+        _defer.reset(before)
 
 
 class Captured:
@@ -36,10 +59,12 @@ class Captured:
         self._function, self._module, self._record = function, module, record
         self._trains, self._trusts_all_modules = trains, trusts_all_modules
         self._lock = threading.Lock()  # a recording's inputs and results are shared between callers
+        self.recordings: dict[tuple[Any, ...], tuple[Replay, list[Tensor]]] = {}
         self._survey()
 
     def __call__(self, *arguments: Any) -> Any:
-        signature, given = [self._module.training], []
+        signature: list[Any] = [self._module.training]
+        given: list[Tensor] = []
         _describe(arguments, signature, given)
         # Tensors that were made in inference mode could not be written outside it.
         with self._lock, torch.inference_mode(False), torch.no_grad():
@@ -55,7 +80,8 @@ class Captured:
 
     def _replay(self, signature: tuple[Any, ...], arguments: tuple[Any, ...], given: list[Tensor]) -> Any:
         if (recording := self.recordings.pop(signature, None)) is None:
-            inputs, held = _cloned(arguments), []
+            inputs = _cloned(arguments)
+            held: list[Tensor] = []
             _describe(inputs, [], held)
             recording = self._record(self._function, inputs), held
             if len(self.recordings) == _MOST_RECORDINGS:
@@ -77,7 +103,7 @@ class Captured:
         self._surveyed = self._fingerprint()
         is_known = all(type(each).__module__.startswith(_KNOWN_PACKAGES) for each in modules[1:])
         self._is_recordable = self._trusts_all_modules or (is_known and not any(self._hooks))
-        self.recordings: dict[tuple[Any, ...], tuple[Replay, list[Tensor]]] = {}
+        self.recordings = {}
 
     def _fingerprint(self) -> tuple[Any, ...]:
         """Change when a layer is swapped, hooked or frozen, or its weights move, as they do in ``Module.to``."""

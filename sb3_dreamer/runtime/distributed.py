@@ -23,8 +23,8 @@ from sb3_dreamer.config.settings import RunSettings
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.files.names import File
+from sb3_dreamer.runtime.captured import unrecorded
 from sb3_dreamer.runtime.interruptions import Interrupted, pending_signal, signals_held
-from sb3_dreamer.runtime.native.recording import unrecorded
 
 T = TypeVar("T")
 Facts = Callable[[], Mapping[str, Any]]  # a function, so that a lone rank never gathers them

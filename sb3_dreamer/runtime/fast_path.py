@@ -57,7 +57,11 @@ class FastPath:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Run layers in the chosen precision."""
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+        if self.dtype == torch.float32:
+            return nullcontext()
+        # Autocast asks the current GPU whether it has bfloat16.
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            return torch.autocast(self.device.type, self.dtype)
 
     @contextmanager
     def tensor_cores(self) -> Iterator[None]:
@@ -75,13 +79,14 @@ class FastPath:
     def _capture(self, name: str, function: Function) -> Function:
         if name not in self.captured:
             self.captured[name] = function
-            if self._compile and (record := self._recorder()) is not None:
-                self.captured[name] = Captured(function, self._policy, record, name == "update", self._compile is True)
+            trains = name == "update"
+            if self._compile and (record := self._recorder(trains)) is not None:
+                self.captured[name] = Captured(function, self._policy, record, trains, self._compile is True)
         return self.captured[name]
 
-    def _recorder(self) -> Recorder | None:
+    def _recorder(self, trains: bool) -> Recorder | None:
         if self.device.type == "cuda":
-            return partial(CudaGraph, self.device)
+            return partial(CudaGraph, self.device, self._policy if trains else None)
         if self.device.type == "cpu" and self.dtype == torch.float32 and (library := kernels()) is not None:
             return partial(Program, library)
         return None

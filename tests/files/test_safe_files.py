@@ -1,6 +1,7 @@
 """A save that fails leaves the earlier file whole, and a bad file leaves the agent usable."""
 
 import errno
+import itertools
 import json
 import os
 import pickle
@@ -10,12 +11,14 @@ import subprocess
 import sys
 import threading
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from stable_baselines3 import PPO
 
 from sb3_dreamer import Dreamer, DreamerError
+from sb3_dreamer.files import atomic
 from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.files.migrations import AGENT_FORMAT
 from tests.helpers import same, tiny, weights
@@ -86,6 +89,23 @@ def test_an_unpicklable_attribute_leaves_the_earlier_file(tmp_path):
         model.save(tmp_path / "agent")
     assert [path.name for path in tmp_path.iterdir()] == ["agent.zip"]
     assert same(weights(Dreamer.load(tmp_path / "agent")), weights(model))
+
+
+@pytest.mark.parametrize("refusals", [2, 3])
+def test_a_file_that_a_reader_holds_as_on_windows_is_waited_for_or_left_whole(refusals, tmp_path, monkeypatch):
+    (path := tmp_path / "file").write_text("old")
+    replace, attempts = os.replace, itertools.count()
+
+    def replace_once_closed(source, target):
+        if next(attempts) < refusals:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace_once_closed)
+    monkeypatch.setattr(atomic, "_PAUSES_FOR_READERS", (0, 0))
+    with pytest.raises(PermissionError) if refusals == 3 else nullcontext(), atomic.replacing(path) as file:
+        file.write(b"new")
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old" if refusals == 3 else "new"]
 
 
 def test_a_save_keeps_links_and_permissions_and_makes_folders(tmp_path):

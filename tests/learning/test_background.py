@@ -100,6 +100,19 @@ def test_acting_has_the_weights_of_the_version_that_is_logged(monkeypatch):
     assert (model._n_updates, log["async/policy_version"], log["async/policy_lag"]) == (9, 6, 3)
 
 
+def test_acting_takes_the_fast_path_with_each_new_version_and_touches_no_cuda_stream(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "stream", None)  # even stream(None) fails on Apple's processors
+    paths = []
+
+    def actions(compile):
+        model = tiny(env=Reach(), async_collection=True, compile=compile, learning_rate=1e-2, warmup_updates=0)
+        model._trainer.learner.fast_path.captured["update"] = model._trainer.learner.update
+        return rows(model.learn(40, Each(lambda _: paths.append(model._trainer.background._fast_path))))["action"]
+
+    np.testing.assert_allclose(actions(False), actions(True), atol=1e-3)
+    assert len(paths[-1].captured["act"].recordings) == 1
+
+
 def test_a_callback_sees_networks_and_replay_at_rest(monkeypatch, tmp_path):
     before_updates(monkeypatch, lambda _: time.sleep(0.05))
     seen = []

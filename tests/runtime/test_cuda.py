@@ -20,13 +20,13 @@ pytestmark = [
 PRESETS = [*VERSIONS, "dmc"]
 
 
-@torch.no_grad()  # a live autograd graph would tie the weights' gradients to the default stream, and spoil a capture
 def flat_weights(learner):
+    """This leaves an autograd graph alive on the default stream, as a user's code may, and a capture must survive."""
     return parameters_to_vector(learner.policy.parameters())
 
 
 def graphs_of(learner, name):
-    return sum(graph.graph is not None for graph, _ in learner.fast_path.captured[name].recordings.values())
+    return sum(bool(graph.stages) for graph, _ in learner.fast_path.captured[name].recordings.values())
 
 
 @pytest.mark.parametrize("task", [Reach, PixelCorridor])

@@ -1,5 +1,8 @@
 import contextlib
+import gc
+import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sb3_dreamer.runtime import fast_path
+from sb3_dreamer.runtime.captured import unrecorded
 from sb3_dreamer.runtime.cuda_graph import CudaGraph
 from tests.helpers import VERSIONS, same, tiny, weights, with_batch
 
@@ -46,6 +50,26 @@ def test_tf32_is_on_only_during_a_gpus_update(monkeypatch):
     assert (matmul.fp32_precision, torch.get_float32_matmul_precision()) == (before, "highest")
 
 
+def test_a_process_that_has_chosen_full_precision_keeps_it(monkeypatch):
+    path, matmul = tiny()._trainer.learner.fast_path, torch.backends.cuda.matmul
+    monkeypatch.setattr(path, "device", torch.device("cuda"))
+    for owner in (matmul, torch.backends):
+        owner.fp32_precision = "ieee"
+        try:
+            with path.tensor_cores():
+                assert matmul.fp32_precision == "ieee"
+            assert matmul.fp32_precision == "ieee"
+        finally:
+            owner.fp32_precision = "none"
+
+
+@pytest.mark.parametrize(("index", "dtype"), [(0, torch.float32), (1, torch.bfloat16)])
+def test_the_precision_follows_the_agents_own_gpu(index, dtype, monkeypatch):
+    settings = tiny(precision="auto")._trainer.settings.run
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(7, 5), (8, 6)][device.index])
+    assert fast_path.FastPath(SimpleNamespace(device=torch.device("cuda", index)), settings).dtype == dtype
+
+
 class Recording(TorchDispatchMode):
     """Stands in for a CUDA graph: it notes operations and undoes their effects, and later repeats them in place."""
 
@@ -78,12 +102,14 @@ class Recording(TorchDispatchMode):
 
 @pytest.fixture
 def recorded_graphs(monkeypatch):
-    for name in ("device", "stream", "Stream", "current_stream", "synchronize"):
+    for name in ("device", "stream", "Stream", "current_stream", "synchronize", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
-    monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: graph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, *_, **__: graph)
     monkeypatch.setattr(fast_path, "UPDATES_BEFORE_COMPILING", 0)
-    monkeypatch.setattr(fast_path.FastPath, "_recorder", lambda _: partial(CudaGraph, None))
+    monkeypatch.setattr(
+        fast_path.FastPath, "_recorder", lambda path, trains: partial(CudaGraph, None, path._policy if trains else None)
+    )
     return monkeypatch
 
 
@@ -107,7 +133,8 @@ def test_replaying_one_recorded_update_trains_exactly_as_running_each(preset, re
 
     graphed = run()
     ((graph, _),) = graphed._trainer.learner.fast_path.captured["update"].recordings.values()
-    assert len(graph.graph.operations) > 500
+    (replay,) = graph.stages
+    assert len(replay.__self__.operations) > 500
     disturb(graphed)
     recorded_graphs.undo()
     eager = run(compile=False)
@@ -131,3 +158,65 @@ def test_a_capture_that_fails_midway_warns_once_and_leaves_the_weights_untouched
     recorded_graphs.undo()
     assert len(caught) == 1
     assert same(after_failure, run())
+
+
+def is_capturing():
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def test_a_capture_uses_no_accumulator_of_a_live_autograd_graph_and_collects_no_garbage(recorded_graphs):
+    layer, seen = torch.nn.Linear(2, 1), []
+
+    def accumulator(tensor):
+        return tensor.grad_fn.next_functions[0][0]
+
+    def function():
+        if is_capturing():
+            seen.append((accumulator(layer.weight.clone()), gc.isenabled()))
+
+    graph, address = CudaGraph(None, layer, function, ()), layer.weight.data_ptr()
+    for _ in range(4):
+        users_copy = layer.weight.clone()
+        graph()
+    ((captured, was_collecting),) = seen
+    assert captured is not accumulator(users_copy)
+    assert (was_collecting, gc.isenabled(), layer.weight.data_ptr()) == (False, True, address)
+    users_copy.sum().backward()
+    assert layer.weight.grad.tolist() == [[1, 1]]
+
+
+def test_exchanges_between_ranks_run_outside_graphs_once_in_each_call(recorded_graphs):
+    weight, x, calls = torch.tensor(2.0, requires_grad=True), torch.zeros(()), []
+
+    def add_another_ranks(tensors):
+        calls.append(is_capturing())
+        tensors[0].add_(10)
+
+    def function(x):
+        weight.grad, product, pooled = None, weight * x, x.clone()
+        unrecorded(add_another_ranks, [pooled])
+        (product * pooled).backward()
+        unrecorded(add_another_ranks, [weight.grad])
+        return weight.grad / 2
+
+    graph = CudaGraph(None, None, function, (x,))
+    for value in range(6):
+        x.fill_(value)
+        assert graph().item() == (value * (value + 10) + 10) / 2
+    assert (calls, len(graph.stages)) == ([False] * 12, 5)
+
+
+def test_no_thread_waits_for_the_device_while_another_captures(recorded_graphs):
+    order, other = [], threading.Thread(target=CudaGraph(None, None, lambda: order.append("other"), ()))
+
+    def function():
+        if is_capturing():
+            other.start()
+            other.join(0.2)
+            order.append("captured")
+
+    graph = CudaGraph(None, None, function, ())
+    for _ in range(4):
+        graph()
+    other.join()
+    assert order == ["captured", "other"]

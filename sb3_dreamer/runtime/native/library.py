@@ -25,6 +25,9 @@ _THREADS = "" if sys.platform == "darwin" else "-fopenmp"  # Apple's compiler ha
 @functools.cache
 def kernels() -> ctypes.CDLL | None:
     """Load the kernels. If they cannot be built, say so once and give ``None``."""
+    if sys.platform == "win32":  # they use GCC's vector types, whose stack slots MinGW misaligns
+        warnings.warn("Dreamer trains over twice as fast on a CPU under WSL, where it can compile.", stacklevel=1)
+        return None
     try:
         return build([*shlex.split(os.environ.get("CXX", "c++")), *f"{_FLAGS} {_THREADS}".split()])
     except (OSError, subprocess.CalledProcessError) as error:

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from sb3_dreamer.runtime.captured import NotRecordable
+from sb3_dreamer.runtime.captured import NotRecordable, deferring_exchanges
 from sb3_dreamer.runtime.native import lowering
 from sb3_dreamer.runtime.native.tape import NoKernel, Tape
 
@@ -22,17 +22,10 @@ _LEAVING_PYTORCH = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_p
 
 def record(tape: Tape, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Call ``function``, and give its result as views. Nothing that outlives the call is changed."""
-    with _FunctionWatcher(tape), _Recorder(tape):
+    exchanges = deferring_exchanges(lambda exchange, tensors: tape.call(exchange, tensors, tensors))
+    with exchanges, _FunctionWatcher(tape), _Recorder(tape):
         result = function(*arguments)
     return tree_map_only(Tensor, tape.view, result)
-
-
-def unrecorded(function: Callable[[list[Tensor]], None], tensors: Sequence[Tensor]) -> None:
-    """Call a function that changes ``tensors`` in place by means that no recording sees, such as other processes."""
-    if isinstance(recorder := _get_current_dispatch_mode(), _Recorder):
-        recorder.tape.call(function, tensors, list(tensors))
-    else:
-        function(list(tensors))
 
 
 def _tensors(values: Any) -> list[Tensor]:
