@@ -25,7 +25,7 @@ from benchmarks.learning_report import write_report
 from benchmarks.learning_results import Result, Run
 from benchmarks.tables import ROOT, processor
 from sb3_dreamer.config.presets import PRESETS
-from sb3_dreamer.zoo.run_folder import RunFolder
+from sb3_dreamer.zoo.runs.folder import RunFolder
 
 EPISODES = 10
 EVALUATIONS = 10
@@ -62,7 +62,7 @@ def train(run: Run, frames: int, log_folder: Path) -> bool:
             [sys.executable, ROOT / "train.py", *arguments], stdout=output, stderr=output, env=environment
         )
     result = None if ended.returncode else read_result(run, folder, command)
-    if result is None or result.frames[-1] < frames:  # Ctrl-C ends train.py with no error
+    if result is None or result.frames[-1] < frames:
         print(f"{run.task} {run.name} did not finish. See {log}", flush=True)
         return False
     result.write()
@@ -80,7 +80,7 @@ def read_result(run: Run, folder: Path, command: list[str]) -> Result | None:
         steps, returns = evaluations["timesteps"], evaluations["results"].mean(1)
     return Result(
         run,
-        frames=(steps * trained.facts()["frames_per_step"]).tolist(),
+        frames=(steps * trained.record().facts["frames_per_step"]).tolist(),
         minutes=[round(seconds[step] / 60, 2) for step in steps],
         returns=returns.round(1).tolist(),
         command=shlex.join(["python", "train.py", *command]),

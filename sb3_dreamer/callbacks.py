@@ -3,6 +3,8 @@
 import itertools
 import pathlib
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import gymnasium as gym
 import torch
@@ -11,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_norm
 
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError
-from sb3_dreamer.video import log_gif, play, steps_per_second, tensorboard_writers
+from sb3_dreamer.video import log_gif, play, render_frame, steps_per_second, tensorboard_writers
 
 _VIDEO_SIDE = 320
 
@@ -19,7 +21,7 @@ _VIDEO_SIDE = 320
 class VideoCallback(BaseCallback):
     """Plays an episode into TensorBoard, as ``eval/video`` under IMAGES, now and then and at the end of training.
 
-    It works with any SB3 algorithm. If the env cannot render, it warns once and training goes on.
+    It works with any SB3 algorithm. If the env cannot render, it warns as training starts, and training goes on.
 
     :param eval_env: An env of its own, with ``render_mode="rgb_array"``, wrapped like the training env
     :param video_freq: Calls between videos, each of which is one step of all the training envs
@@ -43,6 +45,10 @@ class VideoCallback(BaseCallback):
         self._writers = tensorboard_writers(self.logger)
         if not self._writers:
             warnings.warn("VideoCallback writes to TensorBoard, which is off. Set tensorboard_log.", stacklevel=1)
+            return
+        with self._giving_up_on_error():
+            self.eval_env.reset()
+            render_frame(self.eval_env)
 
     def _on_step(self) -> bool:
         if self.n_calls % self._video_freq == 0:
@@ -60,9 +66,14 @@ class VideoCallback(BaseCallback):
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, self.eval_env)
         frames = itertools.islice(play(self.model, self.eval_env, self._deterministic), self._max_steps)
-        try:
+        with self._giving_up_on_error():
             fps = steps_per_second(self.eval_env)
             log_gif(self._writers, "eval/video", self.num_timesteps, frames, fps, _VIDEO_SIDE)
+
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except DreamerError as error:
             warnings.warn(f"There will be no videos. {error}", stacklevel=1)
             self._writers = []

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[attr-defined]
 from torch.utils.tensorboard import SummaryWriter
 
+from sb3_dreamer.collection.player import Player
 from sb3_dreamer.errors import HOW_TO_RENDER, DreamerError
 from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.runtime.stopwatch import frames_per_step
@@ -48,12 +49,10 @@ def render_frame(env: VecEnv) -> np.ndarray:
 
 def play(model: PolicyPredictor, env: VecEnv, deterministic: bool, one_episode: bool = True) -> Iterator[np.ndarray]:
     """Reset the env, and yield a frame before each of the agent's steps."""
-    observation, state, starts = env.reset(), None, None
+    player = Player(model, env, deterministic)
     while True:
         yield render_frame(env)
-        action, state = model.predict(observation, state, starts, deterministic)  # type: ignore[arg-type]
-        observation, _, starts, _ = env.step(action)
-        if one_episode and starts[0]:
+        if player.step().dones[0] and one_episode:
             return
 
 

@@ -1,3 +1,4 @@
+import csv
 import re
 import sys
 from pathlib import Path
@@ -38,27 +39,42 @@ def test_snippets_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         optuna.Study, "optimize", lambda study, goal, n_trials, **rest: optimize(study, goal, 1, **rest)
     )
     monkeypatch.setattr(sys, "argv", ["script.py", "--algo", "dreamer"])
-    for snippet in blocks(page, "python"):
+    for snippet in blocks(page, "python") if page.name != "walkthrough.md" else ():  # that one has its own test
         exec(snippet, {})
     for file, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
         assert (target := page.parent / (file or page.name)).exists()
         assert not section or section in sections(target)
 
 
-@pytest.mark.parametrize("name", ["zoo.md", "tuning.md"])
-def test_commands_run_in_order_at_a_tiny_size(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    page = ROOT / "docs" / name
-    Path("mine.yml").write_text("".join(blocks(page, "yaml")))
+def run_commands(page):
     commands = "".join(blocks(page, "sh")).splitlines()
     assert commands
     for command in commands:
         program, subcommand, flags = command.split(" ", 2)
         brief = "-n 24 --eval-freq 24 --eval-episodes 1 --video-freq -1 --n-trials 1 --n-evaluations 1"
-        smaller = {"train": f"{brief} {'' if '--algo' in flags else TINY}", "enjoy": "-n 3", "record": "-n 3"}
+        train = f"{brief} {'' if '--algo' in flags else TINY}"
+        smaller = {"train": train, "evaluate": "--episodes 1", "enjoy": "-n 3", "record": "-n 3"}
         assert program == "sb3-dreamer"
         assert run(f"{subcommand} {flags} {smaller.get(subcommand, '')}")
+
+
+@pytest.mark.parametrize("name", ["zoo.md", "tuning.md", "evaluation.md"])
+def test_commands_run_in_order_at_a_tiny_size(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    Path("mine.yml").write_text("".join(blocks(ROOT / "docs" / name, "yaml")))
+    run_commands(ROOT / "docs" / name)
+
+
+def test_the_walkthrough_deploys_the_agent_that_it_has_judged(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    env, deployment = blocks(page := ROOT / "docs" / "walkthrough.md", "python")
+    Path("tank.py").write_text(env)
+    run_commands(page)
+    exec(deployment, deployed := {})
+    tuned = next(csv.DictReader(Path("evaluation.csv").read_text().splitlines()))
+    assert deployed["total"] == pytest.approx(float(tuned["return"]), abs=1e-2)
 
 
 def test_every_preset_size_and_network_setting_is_described():

@@ -1,4 +1,5 @@
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -33,6 +34,13 @@ def test_a_video_that_cannot_be_made_warns_once_and_training_goes_on(has_log, me
     with pytest.warns(UserWarning, match=message) as caught:
         model.learn(9, VideoCallback(Clock(), video_freq=3))
     assert (len(caught), model.num_timesteps) == (1, 9)
+
+
+def test_an_env_that_cannot_render_is_reported_before_the_first_step(tmp_path):
+    model = tiny(env=Clock(), tensorboard_log=str(tmp_path))
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="There will be no videos"):
+        model.learn(9, VideoCallback(Clock()))
+    assert model.num_timesteps == 0
 
 
 @pytest.mark.parametrize("fps", [7, 30, 50, 60, 200])

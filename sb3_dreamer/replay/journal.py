@@ -1,15 +1,19 @@
 """Saving a buffer again and again, each time at the cost of what is new. docs/checkpoints.md has the format."""
 
+import tempfile
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.files.archives import NewerFormatError
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.replay.files import Rows, opened_replay, read_columns, write_columns
+from sb3_dreamer.replay.files import Rows, opened_replay, read_columns, read_replay, write_columns, write_replay
 from sb3_dreamer.replay.storage import Contents, Streams
 
 Index = dict[str, Any]
@@ -58,23 +62,39 @@ class Journal:
         index = {"capacity": streams.capacity, "written": stops.tolist(), "queue_start": queue_start.tolist()}
         return self._remember(streams, index | {"stamp": stamp, "rows": row_files, "edits": edit_files})
 
-    def load(self, buffer: SequenceReplayBuffer, index: Index) -> None:
-        """Replace the buffer's rows by those of ``index``."""
+    def load(self, buffer: SequenceReplayBuffer, index: Index, sets_aside: bool = True) -> None:
+        """Replace the buffer's rows by those of ``index``, but for any in a file that is damaged or gone.
+
+        :param sets_aside: Rename such a file, so that :meth:`prune` leaves it
+        """
         like, written = buffer.streams, np.array(index["written"], np.int64)
-        if len(written) != len(like.written):
-            raise DreamerError(f"{self.folder} holds the replay of {len(written)} env(s), not {len(like.written)}.")
+        faults = {name: fault for name in _files(index) if (fault := _fault(self.folder / Path(name).name))}
+        lost = [entry for entry in index["rows"] if entry["file"] in faults]
+        index = index | {kind: [e for e in index[kind] if e["file"] not in faults] for kind in ("rows", "edits")}
         streams = Streams(len(written), index["capacity"], like.layout, like.placement)
         streams.claim(int(written.max()))
         streams.written[:] = written
         for entry in index["rows"]:
-            with opened_replay(self._path(entry)) as (archive, metadata):
+            with opened_replay(self.folder / Path(entry["file"]).name) as (archive, metadata):
                 read_columns(archive, metadata, streams, streams.layout, _rows_of(streams, entry))
         for entry in index["edits"]:
-            with opened_replay(self._path(entry)) as (archive, metadata):
+            with opened_replay(self.folder / Path(entry["file"]).name) as (archive, metadata):
                 names = [name for name in _editable(streams) if name in metadata["columns"]]
                 read_columns(archive, metadata, streams, names, _places_in(streams, metadata))
-        buffer.contents = Contents(streams, np.array(index["queue_start"], np.int64), index["stamp"])
-        self._remember(streams, index)
+        contents = Contents(streams, np.array(index["queue_start"], np.int64), index["stamp"])
+        if faults:
+            contents = _closed_up(streams, lost)
+            gone = (written - streams.oldest - contents.streams.written).sum()
+            warnings.warn(f"Replay goes on without {gone:,} of its rows. {' '.join(faults.values())}", stacklevel=1)
+        for path in (self.folder / Path(name).name for name in faults if sets_aside):
+            with suppress(OSError):
+                path.rename(path.with_suffix(".damaged"))
+        if len(written) != len(like.written) or like.capacity > streams.capacity:  # another agent's buffer
+            with tempfile.TemporaryFile() as file:
+                write_replay(file, contents, {})  # type: ignore[arg-type]
+                contents = read_replay(file, like, {})  # type: ignore[arg-type]
+        buffer.contents = contents
+        self._remember(streams, index)  # if the buffer has other streams by now, the next save writes them whole
 
     def prune(self, kept: Iterable[Index]) -> None:
         """Remove the files that neither the ``kept`` indices nor the next save need."""
@@ -88,10 +108,37 @@ class Journal:
         streams.forget_edits()
         return index
 
-    def _path(self, entry: dict[str, Any]) -> Path:
-        if not (path := self.folder / Path(entry["file"]).name).is_file():
-            raise DreamerError(f"{path} is missing. Copy the whole run folder.")
-        return path
+
+def _fault(path: Path) -> str | None:
+    """Check a whole file before any of it is read into the buffer."""
+    try:
+        with opened_replay(path) as (archive, _):
+            if archive.testzip() is not None:
+                raise ValueError("a checksum is wrong")
+    except NewerFormatError:
+        raise
+    except (DreamerError, FileNotFoundError):
+        return f"{path} is {'damaged' if path.exists() else 'missing'}."
+    return None
+
+
+def _closed_up(streams: Streams, lost: list[dict[str, Any]]) -> Contents:
+    """Copy all rows but those of the ``lost`` files. An episode ends before each gap."""
+    whole = Streams(len(streams.written), streams.capacity, streams.layout, streams.placement)
+
+    def is_lost(stream: int, rows: np.ndarray) -> np.ndarray:
+        gaps = [(each["starts"][stream] <= rows) & (rows < each["stops"][stream]) for each in lost]
+        return np.any([rows >= streams.written[stream], *gaps], 0)
+
+    for stream, rows in streams.chunks(streams.oldest, streams.written):
+        if len(rows := rows[~is_lost(stream, rows)]):
+            values = {name: streams.read(name, stream, rows) for name in streams.layout}
+            values["is_first"] |= is_lost(stream, rows - 1)
+            # The second part restores what a lost file of edits had marked.
+            following = np.minimum(rows + 1, streams.written[stream] - 1)
+            values["is_last"] |= is_lost(stream, rows + 1) | streams.read("is_first", stream, following)
+            whole.extend(stream, values)
+    return Contents(whole, whole.written.copy(), None)
 
 
 def _files(index: Index) -> list[str]:

@@ -1,10 +1,14 @@
 """Letting a signal stop training only where the agent, its counters and its replay agree with each other."""
 
 import signal
+import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+PATIENCE = 10.0  # seconds for an interruptible block to give way
+# Schedulers and terminals send these too. One that is ignored, as under nohup, or that has a handler is left alone.
+_OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -26,25 +30,55 @@ class _Signals(threading.local):
 _signals = _Signals()
 
 
+def interrupt(number: int, frame: object = None) -> None:
+    """Stop at the next :func:`interruptible` moment, as for the signal ``number``. A second Ctrl-C does not wait."""
+    if _signals.pending == number == signal.SIGINT:
+        raise KeyboardInterrupt
+    _signals.pending = number
+    if _signals.may_raise:
+        raise Interrupted(number)
+
+
 @contextmanager
-def deferred_signals() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back until a block that is :func:`interruptible`. A second Ctrl-C does not wait."""
+def deferred_signals(rescue: Callable[[int], None] | None = None) -> Iterator[None]:
+    """Hold back the signals that would end the process, until a block that is :func:`interruptible`.
 
-    def handle(number: int, frame: Any) -> None:
-        if _signals.pending == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        _signals.pending = number
-        if _signals.may_raise:
-            raise Interrupted(number)
+    :param rescue: Called with the signal on another thread if such a block does not give way, as when an env is stuck
+        in compiled code or catches every exception. It should end the process
+    """
+    with ExitStack() as stack:
+        stack.callback(setattr, _signals, "pending", None)
+        if threading.current_thread() is threading.main_thread():
+            others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
+            numbers = [signal.SIGINT, signal.SIGTERM, *(n for n in others if signal.getsignal(n) == signal.SIG_DFL)]
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, interrupt))
+            if rescue is not None:
+                stack.enter_context(_watched(numbers, rescue))
+        yield
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
+
+@contextmanager
+def _watched(numbers: list[int], rescue: Callable[[int], None]) -> Iterator[None]:
+    """Learn of signals through a socket, since their handlers run only once the main thread is back in Python."""
+    (listener, speaker), is_over, main = socket.socketpair(), threading.Event(), vars(_signals)
+
+    def watch() -> None:
+        with listener:
+            while heard := listener.recv(1):
+                while heard[0] in numbers and not is_over.wait(PATIENCE):
+                    if main.get("may_raise"):
+                        rescue(heard[0])
+
+    speaker.setblocking(False)
+    before = signal.set_wakeup_fd(speaker.fileno())
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:
-        _signals.pending = None
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        is_over.set()
+        signal.set_wakeup_fd(before)
+        speaker.close()
 
 
 @contextmanager

@@ -8,19 +8,20 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
 from sb3_dreamer.dreamer import Dreamer
-from sb3_dreamer.zoo.config_file import SHIPPED, ZOOS
-from sb3_dreamer.zoo.redq import REDQ
-from sb3_dreamer.zoo.search_space import convert_dreamer_params, sample_dreamer_params
+from sb3_dreamer.zoo.baselines.dqn import DQN
+from sb3_dreamer.zoo.baselines.redq import REDQ
+from sb3_dreamer.zoo.config.files import SHIPPED, ZOOS
+from sb3_dreamer.zoo.tuning.search_space import convert_dreamer_params, sample_dreamer_params
 
 _read_hyperparameters = ExperimentManager.read_hyperparameters
 
 
 def register() -> None:
-    """Give RL Zoo ``--algo dreamer`` and ``--algo redq``, with their YAML and search spaces.
+    """Give RL Zoo ``--algo dreamer`` and ``--algo redq``, with their YAML and search spaces, and DQN's heads.
 
     Call this before the zoo parses its arguments.
     """
-    ALGOS.update(dreamer=Dreamer, redq=REDQ)
+    ALGOS.update(dreamer=Dreamer, dqn=DQN, redq=REDQ)
     HYPERPARAMS_SAMPLER.update(dreamer=sample_dreamer_params, redq=HYPERPARAMS_SAMPLER["sac"])
     HYPERPARAMS_CONVERTER.update(dreamer=convert_dreamer_params, redq=HYPERPARAMS_CONVERTER["sac"])
     ExperimentManager.read_hyperparameters = _read_shipped_hyperparameters  # type: ignore[method-assign]

@@ -1,9 +1,10 @@
 """What the commands print: errors as one line that says where the input came from, and commands to paste."""
 
+import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,14 +22,18 @@ def one_line(error: BaseException) -> str:
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
-    """Report any error in a block as the fault of the input at ``place``."""
+def blaming(place: str, places: Mapping[str, str] = {}) -> Iterator[None]:
+    """Report any error in a block as the fault of the input at ``place``.
+
+    :param places: Where some names were set. An error that has one of them in its message is reported there
+    """
     try:
         yield
     except PlacedError:
         raise
-    except Exception as error:  # other libraries, and code in a config, refuse input with types of their own
-        raise PlacedError(f"{place}: {one_line(error)}") from error
+    except (Exception, SystemExit) as error:  # other libraries, and code in a config, refuse input in their own ways
+        named = (places[word] for word in re.findall(r"\w+", str(error)) if word in places)
+        raise PlacedError(f"{next(named, place)}: {one_line(error)}") from error
 
 
 def shell_command(program: str, *arguments: str) -> str:

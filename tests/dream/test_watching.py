@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sb3_dreamer import DreamCallback, DreamerError
 from sb3_dreamer.dream.pictures import Comparison
 from sb3_dreamer.dream.replayed import Episode, latest_episodes
-from sb3_dreamer.zoo import record
+from sb3_dreamer.zoo.commands import record
 from tests.dream.helpers import MIXED, Walk, exact, hold_output, plain, trained, untrained
 from tests.helpers import rows, same, tiny, weights
 from tests.tasks import AnySpaces, Echo, PixelCorridor, Reach

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from sb3_dreamer import DreamerError
 from sb3_dreamer.replay.journal import Journal
 from tests.replay.test_buffer import Filler
 
@@ -62,10 +61,21 @@ def test_a_save_writes_what_is_new_and_the_folder_does_not_grow_once_the_buffer_
         assert size(tmp_path) < 3 * whole
 
 
-def test_a_missing_file_is_named(tmp_path):
-    buffer = Filler([[5]], 100, batch_length=4).step(9)
-    index = Journal(tmp_path).save(buffer)
-    next(tmp_path.iterdir()).unlink()
-    with pytest.raises(DreamerError, match=r"rows-\w+\.npz is missing"):
-        Journal(tmp_path).load(buffer, index)
-    assert buffer.size() == 11
+@pytest.mark.parametrize("harm", ["flip", "cut", "remove"])
+def test_a_damaged_file_costs_only_its_own_rows(harm, tmp_path):
+    filler, journal = Filler([[50]], 100, batch_length=4), Journal(tmp_path)
+    index = [journal.save(filler.step(9)) for _ in range(3)][-1]  # rows 0 to 9, 10 to 18, and 19 to 27
+    content = bytearray((file := tmp_path / index["rows"][1]["file"]).read_bytes())
+    content[content.index(b"reward.npy") + 170] ^= 1
+    file.unlink() if harm == "remove" else file.write_bytes(content if harm == "flip" else content[:100])
+    restored, journal = Filler([[50]], 100, batch_length=4).buffer, Journal(tmp_path)
+    with pytest.warns(UserWarning, match=rf"without 9 of its rows.*{file.name} is"):
+        journal.load(restored, index)
+    np.testing.assert_equal(
+        held(restored)["observation0"], np.delete(held(filler.buffer)["observation0"], range(10, 19), 0)
+    )
+    assert [np.flatnonzero(held(restored)[flag]).tolist() for flag in ("is_first", "is_last")] == [[0, 10], [9, 18]]
+    journal.prune([index := journal.save(restored)])
+    Journal(tmp_path).load(again := Filler([[50]], 100, batch_length=4).buffer, index)
+    np.testing.assert_equal(held(again), held(restored))
+    assert file.with_suffix(".damaged").exists() == (harm != "remove")

@@ -1,11 +1,13 @@
 """Ways to run the commands, and envs for them to run on: `--gym-packages tests.zoo.commands`."""
 
 import io
+import multiprocessing
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -16,7 +18,9 @@ import torch
 import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
+from benchmarks.kills import survivors
 from sb3_dreamer.zoo.cli import main
+from sb3_dreamer.zoo.tuning import trial
 
 ROOT = Path(__file__).parents[2]
 TINY = "-params size:tiny learning_starts:20 batch_length:6 batch_size:4 train_ratio:6"
@@ -41,6 +45,30 @@ def start(command, program=("-c", "from sb3_dreamer.zoo.cli import main; main()"
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore Ctrl-C
     )
+
+
+def forked(command, prepare=lambda: None):
+    """Run a command in a copy of this process, which need not import anything. Give its status and all it printed."""
+
+    def work():
+        os.setsid()
+        with open("printed", "w") as file:
+            for number in (1, 2):
+                os.dup2(file.fileno(), number)
+        sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1) for number in (1, 2))
+        trial.START_METHOD = "fork"  # the fork server belongs to the original
+        prepare()
+        main(shlex.split(command))
+
+    (process := multiprocessing.get_context("fork").Process(target=work)).start()
+    process.join(120)
+    status, left = process.exitcode, survivors(process.pid)
+    for each in left:
+        each.kill()
+    assert left == []
+    printed = Path("printed").read_text()
+    os.remove("printed")
+    return status, printed
 
 
 def finish(process):
@@ -69,7 +97,9 @@ class Clock(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
     dt = 0.05
 
-    def __init__(self, length=10, pay=1.0, render_mode=None):
+    def __init__(self, length=10, pay=1.0, render_mode=None, api_key=None):
+        if api_key not in (None, "hunter2"):
+            raise ValueError(f"The server refuses {api_key}.")
         self.observation_space = gym.spaces.Box(0, 1000, (1,), np.float32)
         self.action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
         self.length, self.pay, self.render_mode = length, pay, render_mode
@@ -96,9 +126,12 @@ class Mishap(BaseCallback):
         if self.model.horizon == 102:
             os.kill(os.getpid(), signal.SIGKILL)  # as the kernel does when memory runs out
         if self.model.horizon == 103:
-            raise KeyError("a bug")
+            raise ValueError("a bug")
+        if self.model.horizon == 105:
+            os.kill(os.getppid(), int(os.environ["SIGNAL"]))  # to the study alone
+            time.sleep(1000)
         if self.model.horizon == 104:
-            os.killpg(0, signal.SIGINT)  # Ctrl-C; only for a command from start(), which has its own process group
+            os.killpg(0, signal.SIGINT)  # Ctrl-C; only for a command from forked(), which has its own process group
         return True
 
 

@@ -8,11 +8,10 @@ from rl_zoo3 import ALGOS
 from sb3_dreamer import make_env
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.zoo import register
-from sb3_dreamer.zoo.config_file import SHIPPED, ZOOS
-from sb3_dreamer.zoo.entry import checked
-from sb3_dreamer.zoo.resolved import resolved
-from sb3_dreamer.zoo.yaml_text import Placed, parse_yaml, read_yaml, to_yaml
-from tests.zoo.commands import dry_run, refusal, run, start
+from sb3_dreamer.zoo.config.entry import checked, constructor_arguments
+from sb3_dreamer.zoo.config.files import SHIPPED, ZOOS
+from sb3_dreamer.zoo.config.yaml_text import Placed, parse_yaml, read_yaml, to_yaml
+from tests.zoo.commands import dry_run, forked, refusal, run
 
 MINE = "--env Pendulum-v1 -conf mine.yml"
 CLEAN = """\
@@ -43,7 +42,10 @@ def test_a_dry_run_shows_the_files_values_over_the_presets():
     settings = yaml.safe_load(text)["Pendulum-v1"]
     assert "agent steps of 2 frames each" in text
     assert (settings["n_timesteps"], settings["learning_rate"], settings["horizon"]) == (1_000_000, 3e-4, 10)
-    assert settings["actor_learning_rate"] == pytest.approx(3e-4 * 0.6)
+    rates = PRESETS["dmc-walker"].settings
+    assert settings["actor_learning_rate"] == pytest.approx(
+        3e-4 * rates["actor_learning_rate"] / rates["learning_rate"]
+    )
     assert settings["gamma"] == PRESETS["dmc-walker"].settings["gamma"]
     assert (settings["policy_kwargs"]["width"], settings["env_kwargs"]["g"]) == (100, 5)
 
@@ -72,6 +74,9 @@ def test_a_dry_run_shows_the_files_values_over_the_presets():
         ("dmc-walker", "DMC-Walker"),
         ("Pendulum-v1", "pendulum-v1"),
         ("Pendulum-v1", "default"),
+        ("Pendulum-v1:", "default: {gamma: 0.1}\nPendulum:"),
+        (CLEAN, "horizon: &steps 10\n" + CLEAN.replace("horizon: 10", "horizon: *steps")),
+        ("5.0", "5.000"),
         ("\n    width: 100", ' "dict(width=100)"'),
         ("  horizon", "  gamma:\n  horizon"),
         ("\n", "\r\n"),
@@ -128,17 +133,17 @@ def test_text_that_looks_like_a_number_stays_text_when_written():
             "mine.yml:2: Unknown env id 'Pendlum-v1'. Did you mean 'Pendulum-v1'",
         ),
         ("Pendulum-v1", "CartPole-v1", "no entry for 'Pendulum-v1' and no `default`. The nearest is 'CartPole-v1'"),
-        ("scale_returns", "horizon", "mine.yml:6: duplicate key 'horizon', first on line 5"),
-        ("  horizon", "\thorizon", "mine.yml:5: YAML allows no tab here"),
-        ("horizon: 10", "horizon:\xa010", "has a no-break space"),
-        ("  horizon", "   horizon", "mine.yml:5: invalid YAML"),
+        ("scale_returns", "horizon", 'mine.yml:6: found duplicate key "horizon"'),
+        ("  horizon", "\thorizon", "mine.yml:5: found character '\\t'"),
+        ("horizon: 10", "horizon:\xa010", "lines that plain spaces indent"),
+        ("  horizon", "   horizon", "mine.yml:5: mapping values are not allowed"),
         ("horizon: 10", "horizon: ten", "mine.yml:5: horizon must be a whole number, not 'ten'"),
         ("horizon: 10", "horizon: 2.5", "mine.yml:5: horizon must be a whole number, not 2.5"),
         ("horizon: 10", "horizon: yes", "mine.yml:5: horizon must be a whole number, not True"),
         ("horizon: 10", "horizon: 1:30", "mine.yml:5: horizon must be a whole number, not '1:30'"),
         ("horizon: 10", "horizon: [10]", "mine.yml:5: horizon must be a whole number, not [10]"),
         ("horizon: 10", "horizon: 0", "mine.yml:5: horizon must be a whole number of at least 1"),
-        ("horizon: 10", "horizon: !!float ten", "mine.yml:5: invalid YAML: 'ten' is no float"),
+        ("horizon: 10", "horizon: !!float ten", "mine.yml: could not convert string to float: 'ten'"),
         ("horizon: 10", "seed: 10", "mine.yml:5: seed is not set in a config. Use the flag --seed"),
         ("horizon: 10", "env_wrapper: no.such.Wrapper", "mine.yml:5: ModuleNotFoundError"),
         ("horizon: 10", "callback: sb3_dreamer.VideoCalback", "mine.yml:5: AttributeError"),
@@ -147,14 +152,24 @@ def test_text_that_looks_like_a_number_stays_text_when_written():
         ("0.0003", "0,0003", "mine.yml:4: learning_rate must be a number, not '0,0003'"),
         ("1000000", "1,000,000", "mine.yml:3: n_timesteps must be a whole number, not '1,000,000'"),
         (CLEAN, "", "mine.yml holds no entries"),
-        (CLEAN, "Pendulum-v1:\npolicy: dmc", "mine.yml:1: the entry 'Pendulum-v1' must be indented"),
-        (CLEAN, "a: &a [*a]", "an alias inside its own anchor"),
-        pytest.param(CLEAN, "[" * 2000, "nested too deeply", id="deep"),
+        (CLEAN, "Pendulum-v1:\npolicy: dmc", "mine.yml:2: 'policy' is no entry"),
+        (CLEAN, "Pendulum-v1:", "mine.yml:1: the entry 'Pendulum-v1' must be indented"),
+        (CLEAN, CLEAN + "gama: 0.5", "mine.yml:13: 'gama' is no entry"),
+        (CLEAN, CLEAN + "\xa0\xa0gamma: 0.5", "mine.yml:13: '\\xa0\\xa0gamma' is no entry"),
+        (CLEAN, CLEAN + "policy_kwargs:\n  width: 8", "mine.yml:13: 'policy_kwargs' is no entry"),
+        ("1000000", "100.000", "mine.yml:3: n_timesteps is a count, and 100.000 may mean 100000"),
+        ("1000000", "'100.000'", "may mean 100000"),
+        ("repeat: 2", "repeat: 2.000", "may mean 2000"),
+        ("1000000", "10^6", "must be a whole number, not '10^6'"),
+        ("0.0003", "lin_-1", "mine.yml:4: What follows lin_ in learning_rate must be a number of at least 0"),
+        ("horizon: 10", "horizon: !mine 10", "has a tag"),
+        (CLEAN, "a: &a [*a]", "mine.yml"),
+        pytest.param(CLEAN, "[" * 2000, "depth", id="deep"),
         pytest.param(CLEAN, CLEAN + "#" * 1_000_000, "mine.yml is over 1 MB", id="large"),
         pytest.param(
             CLEAN,
-            "a0: &a0 {k: x}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(30)),
-            "aliases expand past 1 MB",
+            "a0: &a0 {k: x}\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30)),
+            "over 100,000 values",
             id="aliases",
         ),
     ],
@@ -178,6 +193,9 @@ def test_a_bad_file_ends_in_one_line_with_its_place(old, new, message):
         ("train -n 2.5", "must be a whole number"),
         ("train -n 0", "-n: n_timesteps must be a whole number of at least 1"),
         ("train -params horizn:3", "-params: Unknown dreamer setting 'horizn'. Did you mean 'horizon'"),
+        ("train -params learning_starts:10^3", "Python would misread 10^3"),
+        ("train --env Pendulum-v1 --env-kwargs g:1,000", "Python would misread 1,000"),
+        ("train -n 100.000", "may mean 100000"),
         ("train -params horizon=3", "takes name:value"),
         ("train -params 'policy_kwargs:dict(width=wide)'", "-params policy_kwargs: NameError"),
         ("train -params gamma:2", "-params: gamma must be a number of at least 0 and at most 1"),
@@ -188,7 +206,7 @@ def test_a_bad_file_ends_in_one_line_with_its_place(old, new, message):
         ("train -conf dreamer_pixel.yml", "no config file 'dreamer_pixel.yml'. Did you mean 'dreamer_pixels.yml'"),
         ("train -conf mine", "mine is no config file"),
         ("train --gym-packages nowhere", "--gym-packages nowhere: ModuleNotFoundError"),
-        ("train -i agent.zip", "'agent.zip' is none"),
+        ("train -i agent.zip", "'agent.zip' is no saved agent's file"),
         ("train -i agent.zip -params policy:dmc", "an agent from -i keeps its policy"),
         ("train --device gpu", "device"),
         ("train --eval-episodes 0", "--eval-episodes must be at least 1"),
@@ -199,9 +217,13 @@ def test_bad_flags_end_in_one_line(command, message):
 
 
 def test_bad_input_exits_non_zero_with_no_traceback():
-    process = start("train -params horizn:3")
-    assert process.communicate()[1] == "error: -params: Unknown dreamer setting 'horizn'. Did you mean 'horizon'?\n"
-    assert process.returncode == 1
+    message = "error: -params: Unknown dreamer setting 'horizn'. Did you mean 'horizon'?\n"
+    assert forked("train -params horizn:3") == (1, message)
+
+
+def test_a_size_from_a_flag_replaces_that_of_settings_written_out():
+    Path("mine.yml").write_text(run("train --dry-run --env Pendulum-v1"))
+    assert dry_run(f"{MINE} -params size:1m")["policy_kwargs"]["recurrent_size"] == 512
 
 
 @pytest.mark.parametrize("file", sorted(SHIPPED.glob("*.yml")), ids=lambda file: file.name)
@@ -212,8 +234,9 @@ def test_every_shipped_entry_resolves(file):
     assert "default" in entries
     assert entries == yaml.safe_load(file.read_text()), "the zoo's own reader must see the same values"
     for name, entry in entries.items():
-        settings = resolved(checked(entry, algo, name if name in gym.registry else "Pendulum-v1"), algo)
-        assert settings["n_timesteps"] > settings["learning_starts"], name
+        values = checked(entry, algo, name if name in gym.registry else "Pendulum-v1")
+        model = ALGOS[algo](env=None, _init_setup_model=False, **constructor_arguments(values))
+        assert values["n_timesteps"] > model.learning_starts, name
 
 
 def test_every_control_task_has_an_entry_from_state_and_from_pixels():

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 from gymnasium import spaces
+from stable_baselines3 import SAC
 
 from sb3_dreamer import Dreamer
-from sb3_dreamer.zoo import export
+from sb3_dreamer.zoo.commands import export
 from tests.test_export import assert_matches_predict
 from tests.zoo.commands import CLOCK, TINY, refusal, run
 
@@ -35,29 +36,27 @@ def test_a_run_is_exported_with_its_normalisation():
 
 
 @pytest.mark.parametrize(
-    ("flags", "path", "normalizes"),
+    ("flags", "path"),
     [
-        ("--env Clock-v0 --load-best -o out", "out/best_model.onnx", True),
-        (f"{RUN}/best_model.zip", f"{RUN}/best_model.onnx", True),
-        ("alone.zip -o other.onnx", "other.onnx", False),
+        ("--env Clock-v0 --load-best -o out", "out/best_model.onnx"),
+        (f"{RUN}/best_model.zip", f"{RUN}/best_model.onnx"),
+        ("alone.zip -o other.onnx", "other.onnx"),
     ],
 )
-def test_flags_choose_the_agent_its_env_and_the_file(flags, path, normalizes, monkeypatch):
+def test_flags_choose_the_agent_its_env_and_the_file(flags, path, monkeypatch):
     shutil.copy(RUN / "best_model.zip", "alone.zip")
     calls = []  # the test above does the slow part
     monkeypatch.setattr(export, "export_onnx", lambda model, to: calls.append((model.get_vec_normalize_env(), to)))
-    output = run(f"export {flags}")
-    assert [(statistics is not None, to) for statistics, to in calls] == [(normalizes, Path(path))]
-    assert ("does not normalise" in output) != normalizes
+    run(f"export {flags}")
+    assert [(statistics.obs_rms.mean > 3, to) for statistics, to in calls] == [(True, Path(path))]
 
 
 def test_bad_input_is_refused_in_one_line():
     Path("text.zip").write_text("hello")
-    assert "There is no file 'absent.zip'" in refusal("export absent.zip")
-    assert "not a whole saved Dreamer agent" in refusal("export text.zip")
+    assert "'absent.zip' is no saved agent's file" in refusal("export absent.zip")
+    assert "is no saved agent" in refusal("export text.zip")
     assert "is no run folder" in refusal("export logs")
     assert "-o takes an .onnx file" in refusal(f"export {RUN} -o {RUN}/Clock-v0.zip")
     assert "Name its folder" in refusal(f"export {RUN}/Clock-v0.zip --load-best")
-    flags = RUN / "Clock-v0/args.yml"
-    flags.write_text(flags.read_text().replace("- dreamer\n", "- sac\n"))
-    assert "trained by sac" in refusal(f"export {RUN}")
+    SAC("MlpPolicy", "Clock-v0", buffer_size=1).save("sac")
+    assert "trained by sac" in refusal("export sac.zip")

@@ -2,21 +2,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
-from sb3_dreamer.zoo.curves import Curve, band
-from sb3_dreamer.zoo.run_folder import RunFolder
-from tests.zoo.commands import CLOCK, TINY, finish, refusal, run, start
+from sb3_dreamer.zoo.config.experiment import Experiment
+from sb3_dreamer.zoo.runs.curves import Curve, band
+from sb3_dreamer.zoo.runs.folder import RunFolder
+from sb3_dreamer.zoo.runs.record import Record
+from tests.zoo.commands import CLOCK, TINY, refusal, run
 
 
-def write_run(algo, scores, settings="gamma: 0.9", frames_per_step=2, **facts):
-    """Make a run folder from {step: return}. A step takes 6 seconds."""
-    with RunFolder.claim(Path("logs", algo), "suite/Task-v0") as folder:
+def write_run(algo, scores, settings="gamma: 0.9", env="suite/Task-v0", in_evaluation=None, **facts):
+    """Make a run folder from {step: return}. A step takes 6 seconds, and an episode 7 steps."""
+    with RunFolder.claim(Path("logs", algo), env) as folder:
         folder.details.mkdir()
-        (folder.details / "args.yml").touch()
-        folder.describe(f"suite/Task-v0: {{{settings}}}", frames_per_step=frames_per_step, **facts)
-        results = [[score - 1, score + 1] for score in scores.values()]
-        np.savez(folder.path / "evaluations.npz", timesteps=list(scores), results=results)
+        experiment = Experiment(algo, env, yaml.safe_load(f"{{{settings}}}"), eval_env_kwargs=in_evaluation or {})
+        record = Record.of(experiment, {"hyperparams": None, "dry_run": False})
+        record.facts.update(facts, frames_per_step=2)
+        for name, content in record.files().items():
+            (folder.details / name).write_bytes(content)
+        results = np.array([[score - 1, score + 1] for score in scores.values()])
+        np.savez(folder.path / "evaluations.npz", timesteps=list(scores), results=results, ep_lengths=results * 0 + 7)
         start = facts.get("first_step", 0)
         folder.evaluation_times.write_text("".join(f"{step},{6 * (step - start)}\n" for step in scores))
     return folder
@@ -25,7 +31,7 @@ def write_run(algo, scores, settings="gamma: 0.9", frames_per_step=2, **facts):
 def test_plot_draws_real_runs_of_two_algorithms_by_time():
     for flags in (TINY, TINY, "--algo a2c"):
         run(f"train {CLOCK} -n 20 --eval-freq 10 --eval-episodes 1 {flags}")
-    output = finish(start("plot -x time -o 'my plots/time.png'"))
+    output = run("plot -x time -o 'my plots/time.png'")
     assert "dreamer (2 runs)" in output
     assert "a2c (1 run)" in output
     colours = {colour for _, colour in Image.open("my plots/time.png").convert("RGB").getcolors(10**6)}
@@ -56,6 +62,25 @@ def test_a_continued_run_extends_its_curve_and_is_no_second_seed():
     first = write_run("dreamer", {10: 1, 20: 2})
     write_run("dreamer", {30: 3}, first_step=20, continues=first.path.name)
     assert "dreamer (1 run): 3.0 at 3.0 minutes" in run("plot -x time")
+
+
+@pytest.mark.parametrize(
+    "task",
+    [dict(env="Other-v0"), dict(settings="gamma: 0.9, env_kwargs: {g: 5}"), dict(in_evaluation={"g": 5})],
+    ids=["env", "options", "evaluation"],
+)
+def test_runs_of_different_tasks_are_neither_joined_nor_averaged(task):
+    first = write_run("dreamer", {10: 100, 20: 100})
+    write_run("dreamer", {10: 5, 20: 5}, **task)
+    write_run("dreamer", {30: 3}, first_step=20, continues=first.path.name, **task)
+    ends = sorted(line.partition("(1 run): ")[2] for line in run("plot -x time").splitlines()[:-1])
+    assert ends == ["100.0 at 2.0 minutes", "3.0 at 1.0 minutes", "5.0 at 2.0 minutes"]
+
+
+def test_another_figure_takes_the_place_of_the_return():
+    write_run("dreamer", {10: 1})
+    assert "7.0 at 20 env frames" in run("plot -y length")
+    assert "Choose from: return, length" in refusal("plot -y success")
 
 
 def test_labels_stay_text():

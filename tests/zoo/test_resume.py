@@ -1,7 +1,6 @@
 """``train.py`` under real signals and real faults, and ``--resume`` after them."""
 
 import errno
-import json
 import os
 import re
 import shutil
@@ -21,9 +20,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_dreamer import Dreamer
 from sb3_dreamer.learning.learner import Learner
-from sb3_dreamer.zoo.checkpoints import Checkpoints
 from sb3_dreamer.zoo.cli import main
-from sb3_dreamer.zoo.run_logs import continued_logger
+from sb3_dreamer.zoo.runs.checkpoints import Checkpoints
+from sb3_dreamer.zoo.runs.logs import open_log
 from tests.helpers import rows, tiny
 from tests.zoo import mishap as _registers_the_env  # noqa: F401
 
@@ -88,7 +87,7 @@ def assert_finished(run, n_envs=1, steps=60):
 @pytest.mark.parametrize(
     ("mishap", "send", "status", "says"),
     [
-        ("hang", lambda process: os.killpg(process.pid, signal.SIGINT), 0, "To go on"),
+        ("hang", lambda process: os.killpg(process.pid, signal.SIGINT), 130, "To go on"),
         ("hang", lambda process: process.terminate(), 143, "To go on"),
         ("die", None, 1, "worker process died"),
     ],
@@ -132,7 +131,7 @@ def test_tensorboard_reads_a_resumed_runs_events_last_even_if_it_began_in_the_sa
     time.sleep(1 - time.time() % 1)
     earlier = tmp_path / f"events.out.tfevents.{int(time.time())}.~last-of-all-hosts.9999.0"
     earlier.touch()
-    continued_logger(tmp_path, verbose=0).close()
+    open_log(tmp_path, tmp_path, 0, {}, 0).close()
     assert [path == earlier for path in sorted(tmp_path.iterdir())] == [True, False]
 
 
@@ -180,12 +179,11 @@ def stopped(tmp_path, monkeypatch):
     return run_in(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["agent.zip", "state.json", "rows"])
+@pytest.mark.parametrize("name", ["agent.zip", "state.json"])
 def test_old_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(name, stopped):
-    older, newer, replay = sorted((stopped / "checkpoints").iterdir())
+    older, newer, _ = sorted((stopped / "checkpoints").iterdir())
     assert (older.name, newer.name) == ("000006", "000007")
-    last_rows = replay / json.loads((newer / "state.json").read_text())["replay"]["rows"][-1]["file"]
-    os.truncate(last_rows if name == "rows" else newer / name, 100)
+    os.truncate(newer / name, 100)
     with pytest.warns(UserWarning, match="Going back to checkpoint 000006"):
         main(["train", "--resume", str(stopped)])
     assert_finished(stopped)
@@ -226,24 +224,24 @@ def test_a_run_begun_from_an_agent_resumes_when_that_agent_is_gone(stopped):
 
 def test_faults_of_the_disk_lose_no_replay_and_leave_no_litter(tmp_path, monkeypatch):
     model, checkpoints = tiny(env=make_vec_env(ENV)).learn(12), Checkpoints(tmp_path / "checkpoints")
-    checkpoints.save(model, {})
+    checkpoints.save(model, {}, {}, True)
 
     def fail(*_):
         raise OSError(errno.EIO, "Input/output error")
 
     with monkeypatch.context() as patch:
-        patch.setattr("sb3_dreamer.zoo.checkpoints._read_state", fail)
-        checkpoints.save(model.learn(2, reset_num_timesteps=False), {})
+        patch.setattr("sb3_dreamer.zoo.runs.checkpoints._read_state", fail)
+        checkpoints.save(model.learn(2, reset_num_timesteps=False), {}, {}, True)
     assert newest(tmp_path).replay_buffer.size() == 17
     with monkeypatch.context() as patch:
-        patch.setattr("sb3_dreamer.zoo.checkpoints.rename_durably", fail)
+        patch.setattr("sb3_dreamer.zoo.runs.checkpoints.rename_durably", fail)
         with pytest.raises(OSError, match="Input/output"):
-            checkpoints.save(model.learn(2, reset_num_timesteps=False), {})
+            checkpoints.save(model.learn(2, reset_num_timesteps=False), {}, {}, True)
     assert sorted(path.name for path in checkpoints.folder.iterdir()) == ["000001", "000002", "replay"]
     assert newest(tmp_path).num_timesteps == 14
 
     shutil.rmtree(checkpoints.folder)
-    checkpoints.save(model, {})
+    checkpoints.save(model, {}, {}, True)
     np.testing.assert_equal(rows(newest(tmp_path)), rows(model))
 
 
@@ -258,16 +256,17 @@ def test_what_cannot_be_resumed_is_refused_and_left_as_it_is(stopped):
     refused("has seed=1, not 2", stopped, "--seed", "2")
     refused("has taken 44 steps already", stopped, "-n", "10")
     refused("keeps its settings", stopped, "-params", "gamma:0.5")
-    (stopped / "checkpoints" / "000007" / "state.json").write_text('{"format_version": 2}')
+    (stopped / "checkpoints" / "000007" / "state.json").write_text('{"format_version": 99}')
     refused("newer release")
     shutil.rmtree(stopped / "checkpoints" / "000007")
-    shutil.rmtree(stopped / "checkpoints" / "replay")
-    refused(r"No checkpoint can be resumed.*\.npz is missing")
+    (stopped / "checkpoints" / "000006" / "agent.zip").write_text("")
+    refused(r"No checkpoint can be resumed.*agent\.zip is not a whole")
 
 
-def test_a_checkpoint_of_the_first_release_still_resumes():
-    """Never write this folder again."""
-    run = shutil.copytree(Path(__file__).parent / "released_checkpoint", Path("old"))
+@pytest.mark.parametrize("name", ["released_checkpoint", "released_checkpoint_2"])
+def test_a_checkpoint_of_each_format_still_resumes(name):
+    """Never write these folders again."""
+    run = shutil.copytree(Path(__file__).parent / name, Path("old"))
     main(["train", "--resume", str(run), "-n", "60"])
     model, _ = Checkpoints(run / "checkpoints").load(make_vec_env("Pendulum-v1"))
     stream = rows(model)

@@ -1,6 +1,7 @@
 import csv
 import os
-import sys
+import shutil
+import signal
 from pathlib import Path
 
 import optuna
@@ -8,23 +9,24 @@ import pytest
 import yaml
 from optuna.trial import TrialState
 
-from sb3_dreamer import Dreamer, DreamerError
+from sb3_dreamer import Dreamer
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.zoo import sample_dreamer_params
-from sb3_dreamer.zoo.search_space import convert_dreamer_params, params_within_space
-from sb3_dreamer.zoo.storage import open_storage, without_password
-from sb3_dreamer.zoo.study import StudyManager
-from tests.zoo.commands import CLOCK, TINY, dry_run, finish, refusal, run, start
+from sb3_dreamer.zoo.tuning.search_space import convert_dreamer_params, params_within_space
+from sb3_dreamer.zoo.tuning.storage import open_storage
+from tests.zoo.commands import CLOCK, TINY, dry_run, finish, forked, refusal, run, start
+from tests.zoo.tasks import prize
 
 pytestmark = pytest.mark.filterwarnings("ignore:Fixed parameter")
 
 FOLDER = Path("logs/dreamer/study_Clock-v0")
 STUDY = f"train {CLOCK} -optimize -n 36 --eval-episodes 1 --seed 0 {TINY}"
+LOTTERY = f"train --env tests.zoo.tasks:Lottery-v0 --study-name Clock-v0 -optimize -n 24 --n-trials 1 {TINY}"
 MISHAPS = f"{STUDY} callback:tests.zoo.commands.Mishap"
 
 
 def study_at(address=str(FOLDER / "journal.log"), *queued):
-    storage = open_storage(address, create=True)
+    storage = open_storage(address)
     study = optuna.create_study(storage=storage, study_name="Clock-v0", direction="maximize", load_if_exists=True)
     for params in queued:
         study.enqueue_trial(params)
@@ -76,19 +78,19 @@ def test_a_study_resumes_and_its_trials_can_be_trained():
 
 def test_a_trial_that_runs_out_of_memory_ends_alone_but_a_bug_ends_the_study():
     study = queue({"horizon": 101}, {"horizon": 102}, {}, {"horizon": 103})
-    with pytest.raises(RuntimeError, match="KeyError: 'a bug'"):
+    with pytest.raises(RuntimeError, match="ValueError: a bug"):
         run(f"{MISHAPS} --n-trials 5")
     assert [trial.state.name for trial in study.trials] == ["PRUNED", "PRUNED", "COMPLETE", "FAIL"]
     assert "allocate memory" in study.trials[0].user_attrs["ended_by"]
     assert "exit code -9" in study.trials[1].user_attrs["ended_by"]
+    assert "commands.py" in study.trials[3].user_attrs["ended_by"]
     assert "Trial 2 of" in (FOLDER / "best.yml").read_text()
 
 
 def test_ctrl_c_ends_a_study_cleanly_and_it_goes_on_later():
     study = queue({}, {"horizon": 104})
-    output, errors = start(f"{MISHAPS} --n-trials 5").communicate()
-    assert "Trial 0 of 2 is the best" in output
-    assert "Traceback" not in errors
+    status, output = forked(f"{MISHAPS} --n-trials 5")
+    assert (status, "Trial 0 of 2 is the best" in output, "Traceback" in output) == (130, True, False)
     run(f"{MISHAPS} --max-total-trials 2")
     assert [trial.state.name for trial in study.trials] == ["COMPLETE", "FAIL", "COMPLETE"]
 
@@ -131,7 +133,7 @@ def test_optuna_dashboard_reads_the_default_storage():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-optimize -n 500", "would end before its 1000 random ones"),
+        ("-optimize -n 500 -params learning_starts:600", "would end before its 600 random ones"),
         ("-optimize --storage trials.txt", "--storage takes a journal"),
         ("-optimize --storage nosuch://", "--storage: NoSuchModuleError"),
         ("-optimize -i agent.zip", "Leave out -i"),
@@ -144,29 +146,75 @@ def test_a_bad_study_ends_in_one_line(flags, message):
     assert message in refusal(f"train {CLOCK} {flags}")
 
 
-def test_a_password_is_never_printed():
-    assert without_password("postgresql://me:secret@localhost/db") == "postgresql://me:***@localhost/db"
+@pytest.mark.parametrize(
+    ("number", "status", "state"), [(signal.SIGTERM, 143, "FAIL"), (signal.SIGKILL, -9, "RUNNING")]
+)
+def test_a_signal_to_a_study_leaves_no_trial_running(number, status, state, monkeypatch):
+    study = queue({"horizon": 105})
+    monkeypatch.setenv("SIGNAL", str(int(number)))
+    assert forked(f"{MISHAPS} --n-trials 5")[0] == status  # it also asserts that no process is left
+    assert [trial.state.name for trial in study.trials] == [state]
+    run(f"{MISHAPS} --max-total-trials 1")
+    assert [trial.state.name for trial in study.trials] == ["FAIL", "COMPLETE"]
 
 
-def test_only_the_storage_of_a_study_is_given_the_password(monkeypatch):
-    address, seen = "postgresql://me:secret@localhost/db", []
-    monkeypatch.setattr("sys.argv", ["sb3-dreamer", f"--storage={address}"])
-
-    def note_and_stop(manager, address):
-        seen.extend([address, manager.args.storage, *sys.argv[1:]])
-        raise DreamerError("stopped")
-
-    monkeypatch.setattr(StudyManager, "_join_study", note_and_stop)
-    assert "stopped" in refusal(f"{STUDY} --storage {address}")
-    assert seen == [address, hidden := address.replace("secret", "***"), f"--storage={hidden}"]
+def test_a_second_worker_and_a_trial_get_the_studys_env_and_episodes():
+    study = "--study-name Clock-v0"
+    run(f"{LOTTERY} --eval-episodes 2 --env-kwargs pay:3 --eval-env-kwargs pay:5")
+    run(f"train {study} -optimize --n-trials 1 --n-eval-envs 2 --seed 7")
+    first, second = queue().trials
+    seed = queue().user_attrs["record"]["scoring"]["evaluation_seed"]
+    assert first.value == second.value == pytest.approx(5 * (prize(seed) + prize(seed + 1)) / 2, abs=1e-5)
+    assert dry_run(f"{study} --trial-id 1")["env_kwargs"]["pay"] == 3
+    assert "begun with --eval-episodes 2, not 3" in refusal(f"train {study} -optimize --eval-episodes 3")
 
 
-def test_a_password_is_not_written_into_the_run_folder(monkeypatch):
-    command = f"train {CLOCK} -n 2 --storage postgresql://me:secret@localhost/db {TINY}"  # unused, so never opened
-    monkeypatch.setattr("sys.orig_argv", command.split())
-    run(command)
-    for name in ("args.yml", "command.txt"):
-        assert "me:***@localhost" in Path("logs/dreamer/Clock-v0_1/Clock-v0", name).read_text()
+def test_a_study_maximises_success_and_lists_the_other_figures():
+    run(f"{LOTTERY} --eval-episodes 8 --maximize success")
+    seed = queue().user_attrs["record"]["scoring"]["evaluation_seed"]
+    (row,) = csv.DictReader((FOLDER / "trials.csv").read_text().splitlines())
+    assert float(row["value"]) == float(row["eval/success"]) == sum(prize(seed + k) > 0.5 for k in range(8)) / 8
+    assert [float(row[f"eval/{name}"]) for name in ("length", "terminated", "cost:sum")] == [3, 1, 6]
+
+
+def test_a_trial_that_a_callback_stops_is_scored_and_one_without_a_score_is_never_the_best():
+    (study := queue()).add_trial(optuna.create_trial(value=float("inf")))
+    stop = "'callback:[{stable_baselines3.common.callbacks.StopTrainingOnMaxEpisodes: {max_episodes: 1}}]'"
+    assert "Trial 1 of 2 is the best" in run(f"{STUDY} {stop} --n-trials 1 --n-evaluations 1")
+    assert abs(study.trials[1].value) <= 10
+
+
+@pytest.mark.parametrize("records_after", [0, 2])
+def test_a_torn_record_leaves_the_study_readable_also_for_optunas_own_reader(records_after):
+    run(f"{STUDY} --n-trials 1")
+    lines = (journal := FOLDER / "journal.log").read_bytes().splitlines(keepends=True)
+    journal.write_bytes(b"".join(lines) + lines[-1][:40] + lines[1] * records_after)
+    run(f"{STUDY} --n-trials 1")
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(journal)))
+    assert [trial.state.name for trial in optuna.load_study(study_name=None, storage=storage).trials] == [
+        "COMPLETE"
+    ] * 2
+
+
+def test_a_study_of_the_first_release_goes_on_with_the_recipe_that_it_began_with():
+    """Never write this folder again."""
+    folder = shutil.copytree(Path(__file__).parent / "released_study", Path("logs/dreamer/study_Pendulum-v1"))
+    from_file = dry_run(f"--env Pendulum-v1 -conf {folder}/best.yml")
+    assert from_file == dry_run("--env Pendulum-v1 --trial-id 1")
+    assert (from_file["free_nats"], from_file["memoryless_coef"], from_file["horizon"]) == (1, 0, 15)
+    networks = from_file["policy_kwargs"]
+    assert (networks["latent"], networks["width"], networks["normalize_observations"]) == ("gaussian", 32, False)
+    run("train --env Pendulum-v1 -optimize --n-trials 1 --eval-episodes 1 --seed 0")
+    assert (folder / "trials.csv").read_text().count("COMPLETE") == 3
+    assert dry_run("--env Pendulum-v1 --trial-id 2")["policy_kwargs"] == networks
+
+
+def test_a_study_of_format_2_goes_on_from_its_record_alone():
+    """Never write this folder again."""
+    folder = shutil.copytree(Path(__file__).parent / "released_study_2", Path("logs/dreamer/study_Pendulum-v1"))
+    run("train --env Pendulum-v1 -optimize --n-trials 1")
+    assert (folder / "trials.csv").read_text().count("COMPLETE") == 2
+    assert dry_run("--env Pendulum-v1 --trial-id 1")["env_kwargs"]["time_limit"] == 15
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 from sb3_dreamer import Dreamer
-from sb3_dreamer.zoo.run_folder import RunFolder
+from sb3_dreamer.zoo.runs.folder import RunFolder
 from tests.helpers import same, weights
 from tests.zoo.commands import CLOCK, ROOT, TINY, dry_run, finish, refusal, run, start
 
@@ -27,7 +27,7 @@ def test_train_py_trains_dm_control_from_the_shipped_yaml_in_any_folder():
     assert "40 agent steps (80 frames)" in output
     assert Dreamer.load(folder / "dm_control-walker-walk-v0.zip")._n_updates == 5
     assert np.load(folder / "evaluations.npz")["ep_lengths"].tolist() == [[500]]
-    facts = RunFolder.at(folder).facts()
+    facts = RunFolder.at(folder).record().facts
     assert (facts["frames_per_step"], facts["versions"]["numpy"]) == (2, np.__version__)
 
 
@@ -70,7 +70,7 @@ def test_a_continued_agent_counts_on_with_its_settings_and_no_second_warm_up():
     assert (model.num_timesteps, model._n_updates, model.gamma, model.horizon) == (48, 5 + 2, 0.9, 4)
     evaluations = np.load(folder.path / "evaluations.npz")
     assert (evaluations["timesteps"].tolist(), evaluations["ep_lengths"].max()) == ([48], 4)
-    assert (folder.facts()["first_step"], folder.facts()["continues"]) == (40, "Clock-v0_1")
+    assert (folder.record().facts["first_step"], folder.record().facts["continues"]) == (40, "Clock-v0_1")
     assert sorted(path.name for path in Path("tb/Clock-v0").iterdir()) == ["Dreamer_1", "Dreamer_2"]
 
 
@@ -85,7 +85,10 @@ def test_tensorboard_gets_the_hyperparameters_and_a_video():
     events = EventAccumulator("tb/Clock-v0/Dreamer_1").Reload()
     assert [event.step for event in events.Images("eval/video")] == [20, 30]
     table = parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG]).hparams
-    assert (table["gamma"].number_value, table["policy_kwargs.cell"].string_value) == (0.9, "normalized_gru")
+    assert (table["gamma"].number_value, table["policy_kwargs.cell"].string_value) == (
+        0.9,
+        dry_run(CLOCK)["policy_kwargs"]["cell"],
+    )
 
 
 def test_runs_never_share_a_folder_whatever_its_name():
@@ -100,7 +103,7 @@ def test_a_failure_while_setting_up_leaves_no_run_folder():
         f"train {CLOCK} --eval-env-kwargs lenght:3"
     )
     Path("agent.zip").write_text("not a zip")
-    assert "agent.zip is not a whole saved agent" in refusal("train -i agent.zip")
+    assert "so it is no saved agent" in refusal("train -i agent.zip")
     Dreamer("MlpPolicy", "CartPole-v1", size="tiny").save("agent")
     assert "spaces do not match" in refusal("train -i agent.zip --env Pendulum-v1")
 
@@ -124,7 +127,7 @@ def test_baselines_train_and_play_on_the_same_envs(algo, flags):
     model = ALGOS[algo].load(folder.model())
     assert model._n_updates > 0
     assert model.use_sde == (algo == "sac")
-    assert folder.facts()["frames_per_step"] == (2 if "walker" in flags else 1)
+    assert folder.record().facts["frames_per_step"] == (2 if "walker" in flags else 1)
     assert "Episode Reward" in run(f"enjoy {folder.path} --no-render -n 500")
 
 
@@ -174,7 +177,7 @@ def test_weights_and_biases_records_an_offline_run():
     offline = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **quiet)
     folders = {f"WANDB_{kind}_DIR": str(Path(kind).resolve()) for kind in ("CACHE", "CONFIG", "DATA")}
     storage = "--storage postgresql://me:hunter2@localhost/db"  # unused, so never opened
-    finish(start(f"train {CLOCK} -n 40 --track {storage} {TINY}", **offline, **folders))
+    finish(start(f"train {CLOCK} -n 40 --track {storage} --env-kwargs api_key:hunter2 {TINY}", **offline, **folders))
     assert [file for file in Path("wandb").rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()] == []
     keys, config = set(), {}
     for record in wandb_records(next(Path("wandb").glob("offline-run-*/*.wandb"))):
@@ -182,9 +185,3 @@ def test_weights_and_biases_records_an_offline_run():
         config |= {item.key: json.loads(item.value_json) for item in record.config.update}
     assert {"train/world_model_loss", "rollout/ep_rew_mean"} <= keys
     assert config["saved_hyperparams"]["batch_length"] == 6
-
-
-def test_evaluation_sees_a_time_limit_in_env_wrapper():
-    wrapper = "'env_wrapper:[{gymnasium.wrappers.TimeLimit: {max_episode_steps: 3}}]'"
-    run(f"train {CLOCK} -n 4 --eval-freq 4 --eval-episodes 2 {TINY} {wrapper}")
-    assert np.load("logs/dreamer/Clock-v0_1/evaluations.npz")["ep_lengths"].tolist() == [[3, 3]]

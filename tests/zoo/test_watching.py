@@ -6,9 +6,10 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 from PIL import Image
+from stable_baselines3 import SAC
 
 from sb3_dreamer.zoo.cli import main
-from tests.zoo.commands import CLOCK, TINY, finish, refusal, run, start
+from tests.zoo.commands import CLOCK, TINY, refusal, run
 
 RUN = Path("logs/dreamer/Clock-v0_1")
 
@@ -34,8 +35,11 @@ def returns(output):
     return [float(value) for value in re.findall(r"Episode Reward: (\S+)", output)]
 
 
-def test_enjoy_rebuilds_the_env_and_scores_as_evaluation_did():
-    output = finish(start("enjoy --env Clock-v0 -n 16 --load-best", SDL_VIDEODRIVER="dummy"))
+@pytest.mark.parametrize("agent", ["--env Clock-v0 --load-best", "alone.zip"])
+def test_enjoy_rebuilds_the_env_and_scores_as_evaluation_did(agent, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    shutil.copy(RUN / "best_model.zip", "alone.zip")
+    output = run(f"enjoy {agent} -n 16")
     evaluated = np.load(RUN / "evaluations.npz")["results"].item()
     assert abs(evaluated) > 1
     assert returns(output) == pytest.approx([evaluated] * 2, abs=0.01)
@@ -56,10 +60,18 @@ def test_the_latest_run_is_the_latest_with_the_model_asked_for():
 
 
 def test_record_writes_one_episode_as_an_mp4_at_the_envs_speed():
-    finish(start(f"record {RUN}"))
+    run(f"record {RUN}")
     reader = imageio_ffmpeg.read_frames(str(RUN / "videos/Clock-v0.mp4"))
     assert next(reader)["fps"] == 10  # 20 frames a second, two to a step
     assert [np.frombuffer(frame, np.uint8).mean() for frame in reader] == pytest.approx(range(0, 80, 10), abs=3)
+
+
+def test_an_agent_that_a_script_has_saved_is_recorded_in_the_env_that_is_named():
+    SAC("MlpPolicy", "Clock-v0", buffer_size=1).save("mine")
+    assert "name its env with --env" in refusal("record mine.zip")
+    run("record mine.zip --env Clock-v0 -o mine.gif")
+    with Image.open("mine.gif") as gif:
+        assert gif.n_frames == 10
 
 
 def test_record_writes_a_gif_of_a_given_length_to_any_name():
@@ -90,8 +102,8 @@ def test_a_damaged_model_and_a_run_from_a_newer_release_are_named():
     (RUN / "Clock-v0.zip").write_text("")
     for command in ("enjoy --no-render", "record"):
         assert f"{RUN}/Clock-v0.zip" in refusal(f"{command} {RUN}")
-    (RUN / "Clock-v0/run.yml").write_text("format_version: 2")
-    assert "newer release" in refusal(f"enjoy {RUN}")
+    (RUN / "Clock-v0/run.yml").write_text("format_version: 99")
+    assert "newer release" in refusal(f"train --resume {RUN}")
 
 
 def test_a_run_folder_of_the_first_release_still_opens():
@@ -105,7 +117,7 @@ def test_a_run_folder_of_the_first_release_still_opens():
     assert "minutes" in run("plot -f old -x time")
 
 
-@pytest.mark.parametrize("command", ["", "train", "enjoy", "record", "plot"])
+@pytest.mark.parametrize("command", ["", "train", "evaluate", "enjoy", "record", "plot"])
 def test_help_names_the_flags_and_their_units(command, capsys):
     if not command:
         assert all(name in run("--help") for name in ("train", "enjoy", "record", "plot"))

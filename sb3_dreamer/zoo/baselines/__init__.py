@@ -1,0 +1,1 @@
+"""The model-free algorithms and options that RL Zoo lacks."""

@@ -1,0 +1,1 @@
+"""From YAML and flags, as people type them, to one checked experiment."""

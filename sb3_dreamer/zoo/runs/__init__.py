@@ -1,0 +1,1 @@
+"""Training an experiment, and what a run leaves on disk."""

@@ -1,0 +1,70 @@
+algo: dreamer
+checkpoint_seconds: 300.0
+conf_file: null
+device: auto
+dry_run: false
+env: Pendulum-v1
+env_kwargs:
+  time_limit: 15
+eval_env_kwargs: null
+eval_episodes: 1
+eval_freq: 20
+gym_packages: []
+hyperparams:
+  batch_length: 6
+  batch_size: 4
+  horizon: 3
+  learning_starts: 10
+  normalize: true
+  policy_kwargs:
+    recurrent_size: 8
+    rssm_width: 8
+    width: 8
+  size: tiny
+  train_ratio: 6.0
+log_folder: logs
+log_interval: -1
+max_total_trials: null
+maximize: return
+n_eval_envs: 1
+n_evaluations: 6
+n_jobs: 1
+n_startup_trials: 10
+n_timesteps: 40
+n_trials: 500
+no_optim_plots: false
+num_threads: -1
+optimization_log_path: null
+optimize_hyperparameters: false
+progress: false
+pruner: median
+resume: null
+sampler: tpe
+save_freq: 20
+save_replay_buffer: false
+seed: 0
+storage: null
+study_name: null
+tensorboard_log: ''
+track: false
+trained_agent: ''
+trial_id: null
+truncate_last_trajectory: true
+typed:
+- env
+- env_kwargs
+- eval_episodes
+- eval_freq
+- hyperparams
+- n_timesteps
+- save_freq
+- seed
+- verbose
+uuid: false
+vec_env: dummy
+verbose: 0
+video_freq: 100000
+wandb_entity: null
+wandb_group: null
+wandb_project_name: sb3
+wandb_tags: []

@@ -1,0 +1,163 @@
+"""Every way out saves, and a fault of the disk costs the least that it can."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from benchmarks import kills
+from sb3_dreamer.runtime import exits, interruptions
+from sb3_dreamer.zoo.runs.agents import SavedAgent
+from tests.zoo.commands import TINY, Clock, forked, run
+
+RUN = Path("logs/dreamer/Scripted-v0_1")
+TRAIN = f"train --env Scripted-v0 -n 60 --eval-episodes 1 --eval-env-kwargs trains:False {TINY}"
+
+
+class Scripted(Clock):
+    """Calls `script[n]` at its nth step in training. Every step of evaluation pays `script["pay"]`."""
+
+    script = {}  # noqa: RUF012
+
+    def __init__(self, trains=True):
+        super().__init__()
+        self.trains, self.total = trains, 0
+
+    def step(self, action):
+        self.total += self.trains
+        self.script.get(self.total, lambda: None)()
+        observation, _, *rest = super().step(action)
+        return observation, self.script.get("pay", 0), *rest
+
+    def close(self):
+        self.script.get("close", lambda: None)()
+
+
+gym.register("Scripted-v0", Scripted)
+
+
+@pytest.fixture(autouse=True)
+def script(monkeypatch):
+    for module, name in ((interruptions, "PATIENCE"), (exits, "PATIENCE"), (exits, "_TO_CLOSE")):
+        monkeypatch.setattr(module, name, 0.5)
+    monkeypatch.setattr(Scripted, "script", {})
+    return Scripted.script
+
+
+def steps(file="Scripted-v0.zip"):
+    return SavedAgent.at(RUN / file).steps
+
+
+def send(number):
+    return lambda: os.kill(os.getpid(), number)
+
+
+def deaf():
+    while True:
+        with suppress(BaseException):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(1000)
+
+
+def stuck_in_c():
+    """Locks a mutex twice, which no signal interrupts."""
+    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    os.system(f"(sleep 0.2; kill {os.getpid()}) &")
+    for _ in range(2):
+        libc.pthread_mutex_lock(mutex)
+
+
+def close_the_pipe():
+    reader, writer = os.pipe()
+    os.dup2(writer, 1)
+    os.close(reader)
+    print("anybody?", flush=True)
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status", "says"),
+    [
+        (sys.exit, 1, "called sys.exit(None)"),
+        (send(signal.SIGINT), 130, "To go on"),
+        (send(signal.SIGHUP), 129, "To go on"),
+        (send(signal.SIGUSR1), 128 + signal.SIGUSR1, "To go on"),
+        (close_the_pipe, 141, ""),
+        (deaf, 143, "does not give way"),
+        (stuck_in_c, 143, "does not give way"),
+    ],
+    ids=["sys.exit", "Ctrl-C", "SIGHUP", "SIGUSR1", "pipe", "deaf", "stuck in C"],
+)
+def test_every_way_out_saves_and_says_what_happened(mishap, status, says, script):
+    script[26] = mishap
+    ended, output = forked(TRAIN)
+    assert (ended, says in output, steps()) == (status, True, 25), output
+    script.clear()
+    assert "Resuming at 25 of 60" in run(f"train --resume {RUN}")
+
+
+def test_a_baseline_is_saved_too(script):
+    script[26] = send(signal.SIGTERM)
+    status, output = forked("train --env Scripted-v0 --algo sac -n 60")
+    assert (status, "train -i logs/sac" in output) == (143, True)
+    assert SavedAgent.at(Path("logs/sac/Scripted-v0_1/Scripted-v0.zip")).steps == 25
+
+
+@pytest.mark.parametrize("close", [lambda: time.sleep(1000), deaf, sys.exit], ids=["blocks", "deaf", "sys.exit"])
+def test_a_close_that_goes_wrong_cannot_hold_or_fail_a_finished_run(close, script):
+    script["close"] = close
+    assert (forked(TRAIN)[0], steps()) == (0, 60)
+
+
+def limit_files(size):
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+@pytest.mark.parametrize("room", [0, 130], ids=["no room", "torn writes"])
+def test_on_a_full_disk_training_goes_on_and_every_file_catches_up(room, script):
+    script.update({5: limit_files(room), 45: limit_files(resource.RLIM_INFINITY)})
+    assert forked(f"{TRAIN} --save-freq 25 --eval-freq 10 -tb tb --video-freq -1")[0] == 0
+    assert (steps(), steps("best_model.zip"), steps("rl_model_50_steps.zip")) == (60, 10, 50)
+    evaluated = list(range(10, 61, 10))
+    assert np.load(RUN / "evaluations.npz")["timesteps"].tolist() == evaluated
+    assert np.loadtxt(RUN / "evaluation_times.csv", delimiter=",")[:, 0].tolist() == evaluated
+    assert np.loadtxt(RUN / "0.monitor.csv", delimiter=",", skiprows=2)[:, 1].tolist() == [10] * 6
+    board = EventAccumulator("tb/Scripted-v0/Dreamer_1").Reload()
+    assert [event.step for event in board.Scalars("eval/mean_reward")] == evaluated
+
+
+def test_a_run_whose_last_agent_cannot_be_written_does_not_end_with_status_0(script):
+    script[30] = limit_files(20_000)
+    status, output = forked(TRAIN, lambda: os.environ.update(TMPDIR=os.getcwd()))
+    assert (status, "Not all could be written" in output) == (1, True)
+
+
+def test_the_best_agent_and_a_raised_budget_outlast_a_kill(script):
+    run(f"{TRAIN} -n 20 --eval-freq 10")
+    script.update({"pay": 9, 15: send(signal.SIGKILL)})
+    assert forked(f"train --resume {RUN} -n 50")[0] == -9
+    script.clear()
+    script["pay"] = 1
+    assert "Resuming at 20 of 50" in run(f"train --resume {RUN}")
+    assert (steps(), steps("best_model.zip"), SavedAgent.at(RUN / "best_model.zip").notes["score"]) == (50, 30, b"90.0")
+
+
+@pytest.mark.parametrize("name", ["checkpoints/replay/rows-*", "*/config.yml", "*/run.yml", "best_model.zip", "*.npz"])
+def test_a_run_resumes_whichever_file_is_damaged(name):
+    run(f"{TRAIN} -n 30 --eval-freq 10 --save-freq 10")
+    next(RUN.glob(name)).write_bytes(b"\0" * 50)
+    assert forked(f"train --resume {RUN} -n 40")[0] == 0
+    assert (steps(), np.load(RUN / "evaluations.npz")["timesteps"].tolist()) == (40, [10, 20, 30, 40])
+
+
+@pytest.mark.parametrize(("job", "fault"), [(kills.RunJob, "kill"), (kills.StudyJob, "failing write")])
+def test_the_benchmark_finds_nothing_wrong_after_a_drawn_fault(job, fault, tmp_path):
+    assert kills.try_fault(job(tmp_path), fault, seed=0) < kills.LONGEST_WAIT
