@@ -20,6 +20,7 @@ from stable_baselines3.common.type_aliases import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dreamer.collection.masks import chosen_masking
 from sb3_dreamer.collection.preprocessing import (
     Preprocessing,
     describe_preprocessing,
@@ -70,6 +71,7 @@ class Dreamer(SequenceAlgorithm):
     :param exploration_steps: Steps of the agent's life for which it does; by default, all
     :param disagreement_coef: Weight of the ensemble's disagreement in that actor's reward
     :param task_reward_coef: Weight of the predicted task reward in it
+    :param action_masking: Take only the actions that the env's ``action_masks()`` allows; ``"auto"``: if it has one
     :param buffer_size: Most rows in replay
     :param replay_buffer_kwargs: ``online_queue``, ``store_latents``, and ``storage`` and ``folder`` for replay on disk
     :param learning_starts: Random steps before training, once in the agent's life
@@ -143,6 +145,7 @@ class Dreamer(SequenceAlgorithm):
         exploration_steps: int | None = None,
         disagreement_coef: float | None = None,
         task_reward_coef: float | None = None,
+        action_masking: bool | Literal["auto"] = "auto",
         buffer_size: int | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         learning_starts: int | None = None,
@@ -209,6 +212,7 @@ class Dreamer(SequenceAlgorithm):
             env = make_env(env, pixels=True)
         vec_env = None if env is None else self._wrap_env(env)
         task = None if vec_env is None else describe_task(vec_env)
+        arguments["action_masking"] = chosen_masking(action_masking, policy_kwargs, vec_env)
         resolved = resolve(policy if isinstance(policy, str) else None, arguments, task)
         super().__init__(
             DreamerPolicy if isinstance(policy, str) else policy,
@@ -234,8 +238,9 @@ class Dreamer(SequenceAlgorithm):
         self._logger = Logger(None, [])  # train() may be called before any learn()
         if acting_device is not None:
             existing_device("acting_device", acting_device)
-        if _init_setup_model:
+        if _init_setup_model and vec_env is not None:
             self._setup_model()
+            self._check_env(vec_env)
             if buffer_size is not None:  # a preset's size is a ceiling, of which learn() reserves what it can fill
                 self.replay_buffer.streams.plan()
 
@@ -324,6 +329,7 @@ class Dreamer(SequenceAlgorithm):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """Choose an action. Pass the returned state to the next call: it is the agent's only memory.
 
@@ -331,12 +337,14 @@ class Dreamer(SequenceAlgorithm):
         :param state: The state that the last call returned, or ``None`` to start afresh
         :param episode_start: True for each env whose episode begins with this observation
         :param deterministic: Take the mode of the latent and of the action
+        :param action_masks: True for each legal action, as in sb3-contrib. Without them, a masked agent predicts them
         :return: The action, and the next state
         """
-        policy = self.policy
-        if type(policy).predict is not DreamerPolicy.predict:  # the user's own
-            return policy.predict(observation, state, episode_start, deterministic)
-        return policy.predict_with(self._trainer.acting_function, observation, state, episode_start, deterministic)
+        policy, arguments = self.policy, (observation, state, episode_start, deterministic)
+        if type(policy).predict is DreamerPolicy.predict:
+            return policy.predict_with(self._trainer.acting_function, *arguments, action_masks)
+        # The user's own may have SB3's signature.
+        return policy.predict(*arguments) if action_masks is None else policy.predict(*arguments, action_masks)
 
     def predict_values(
         self,

@@ -25,6 +25,7 @@ from sb3_dreamer.files.names import File
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.policies import ActingState, DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.transfer import float32_by_default
 
 _OPSET = 18
@@ -48,15 +49,16 @@ def export_onnx(model: Dreamer, path: File) -> None:
     preprocessing = model._present_preprocessing()
     step = _ActingStep(policy, model.env, preprocessing)
     names = ["observation" if key is None else f"observation.{key}" for key in policy.observations.entries]
+    masks = [MASKS] if policy.mask_head else []
     batch = {0: torch.export.Dim("batch")}
     with replacing(path, "onnx") as file:  # first, so that a bad path fails at once
         with torch.no_grad(), _quiet_exporter():
             program: Any = torch.onnx.export(
                 step,
                 step.example(),
-                input_names=[*names, "state", "episode_start"],
+                input_names=[*names, *masks, "state", "episode_start"],
                 output_names=["action", "next_state"],
-                dynamic_shapes=([batch] * len(names), batch, batch),
+                dynamic_shapes=([batch] * len(names + masks), batch, batch),
                 opset_version=_OPSET,
                 verbose=False,
             )
@@ -92,22 +94,27 @@ class _ActingStep(nn.Module):
 
     def example(self) -> tuple[list[Tensor], Tensor, Tensor]:
         """Make inputs of the right shapes and types."""
-        observations = []
+        inputs = []
         for key, space in self.codec.entries.items():
             shape = (*space.shape[1:], space.shape[0]) if key in self.transposed else space.shape
-            observations.append(torch.from_numpy(np.zeros((_EXAMPLE_BATCH, *shape), space.dtype)))
-        return observations, torch.zeros(_EXAMPLE_BATCH, sum(self.state_sizes)), torch.zeros(_EXAMPLE_BATCH).bool()
+            inputs.append(torch.from_numpy(np.zeros((_EXAMPLE_BATCH, *shape), space.dtype)))
+        if self.policy.mask_head is not None:
+            inputs.append(torch.ones(_EXAMPLE_BATCH, self.policy.mask_head.size).bool())
+        return inputs, torch.zeros(_EXAMPLE_BATCH, sum(self.state_sizes)), torch.zeros(_EXAMPLE_BATCH).bool()
 
-    def forward(self, observations: list[Tensor], state: Tensor, episode_start: Tensor) -> tuple[Tensor, Tensor]:
-        """Map (B, ...) entries, a state (B, S) and flags (B,) to an action (B, ...) and the next state."""
-        entries = dict(zip(self.codec.entries, observations, strict=True))
+    def forward(self, inputs: list[Tensor], state: Tensor, episode_start: Tensor) -> tuple[Tensor, Tensor]:
+        """Map (B, ...) entries and any masks, a state (B, S) and flags (B,) to an action and the next state."""
+        entries = dict(zip(self.codec.entries, inputs, strict=False))
+        masks = inputs[-1] if self.policy.mask_head else None
         for key in self.transposed:
             entries[key] = entries[key].movedim(-1, 1)
         for key, mean, std, limit in self.scalings:
             entries[key] = ((entries[key].double() - mean) / std).float().clamp(-limit, limit)
         recurrent, stochastic, action = state.split(self.state_sizes, -1)
         memory = ActingState(State(recurrent, stochastic), action)
-        memory = self.policy.act(memory, self.codec.to_tensors_in_graph(entries), episode_start, None, None)
+        memory = self.policy.act(
+            memory, self.codec.to_tensors_in_graph(entries), episode_start, None, None, masks=masks
+        )
         return self.policy.actions.to_env_tensor(memory.action), torch.cat([*memory.state, memory.action], -1)
 
 

@@ -21,9 +21,11 @@ from sb3_dreamer.files.migrations import upgraded_policy
 from sb3_dreamer.files.names import kind_of, path_to_read, refuse_other_kind
 from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.models.actor_critic import ActorCritic
+from sb3_dreamer.models.mask_head import MaskHead, legality_of
 from sb3_dreamer.models.plan2explore import Plan2Explore
 from sb3_dreamer.models.world_model import WorldModel
 from sb3_dreamer.spaces.actions import action_codec
+from sb3_dreamer.spaces.masks import MASKS, checked_masks
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec
 from sb3_dreamer.spaces.transfer import float32_by_default, to_device
 
@@ -77,6 +79,11 @@ class DreamerPolicy(BasePolicy):
         self.explorer = None
         if self.architecture.exploration == "plan2explore":
             self.explorer = Plan2Explore(self.architecture, self.actions, self.world_model.rssm)
+        self.mask_head = None
+        if self.architecture.action_masking:
+            if not (flags := int(self.actions.classes.sum())):
+                raise DreamerError(f"action_masking needs discrete actions, not {action_space}. Leave it out.")
+            self.mask_head = MaskHead(self.architecture, self.world_model.rssm.feature_size, flags)
 
     @property
     def device(self) -> torch.device:
@@ -94,6 +101,7 @@ class DreamerPolicy(BasePolicy):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """Choose an action. Pass the returned state to the next call: it is the agent's only memory.
 
@@ -101,13 +109,20 @@ class DreamerPolicy(BasePolicy):
         :param state: The state that the last call returned, or ``None`` to start afresh
         :param episode_start: True for each env whose episode begins with this observation; ``None`` for none
         :param deterministic: Take the mode of the latent and of the action, so that the result repeats exactly
+        :param action_masks: True for each legal action, as in sb3-contrib. Without them, a masked agent predicts them
         :return: The action, and the next state: arrays with one row for each env
         """
-        return self.predict_with(None, observation, state, episode_start, deterministic)
+        return self.predict_with(None, observation, state, episode_start, deterministic, action_masks)
 
     @float32_by_default
     def predict_with(
-        self, act: ActingFunction | None, observation: Any, state: Any, episode_start: Any, deterministic: bool
+        self,
+        act: ActingFunction | None,
+        observation: Any,
+        state: Any,
+        episode_start: Any,
+        deterministic: bool,
+        masks: Any,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """Do :meth:`predict`, with a faster form of :meth:`act` if one is given."""
         if self.training:
@@ -117,11 +132,12 @@ class DreamerPolicy(BasePolicy):
         is_first = np.array(False if episode_start is None else episode_start, bool).reshape(-1)
         if len(is_first) not in (1, count):
             raise DreamerError(f"episode_start has {len(is_first)} values. Give one for each of {count} observations.")
+        masks = None if masks is None else checked_masks(MASKS, masks, self.actions.classes, count)
         self._count_call(state is None and not is_first.all())
         latent_noise, action_noise = (None, None) if deterministic else self.draw_noise(count, None)
         is_first = is_first if len(is_first) == count else is_first.repeat(count)
         memory = self.step(
-            entries, self.memory_from_arrays(state, count), is_first, latent_noise, action_noise, act=act
+            entries, self.memory_from_arrays(state, count), is_first, latent_noise, action_noise, act=act, masks=masks
         )
         action = self.actions.to_env(self.actions.to_stored(memory.action))
         return action if is_batch else action.squeeze(0), self.memory_to_arrays(memory)
@@ -161,11 +177,13 @@ class DreamerPolicy(BasePolicy):
         action_noise: Tensor | None,
         explores: bool = False,
         act: ActingFunction | None = None,
+        masks: np.ndarray | None = None,
     ) -> ActingState:
         """Take in one observation for each env, and choose the next action. With no noise, take the modes."""
         device = memory.action.device
         observation = self.observations.to_tensors(entries, device)
-        return (act or self.act)(memory, observation, to_device(is_first, device), latent_noise, action_noise, explores)
+        first, legal = to_device(is_first, device), None if masks is None else to_device(masks, device)
+        return (act or self.act)(memory, observation, first, latent_noise, action_noise, explores, legal)
 
     def act(
         self,
@@ -175,11 +193,15 @@ class DreamerPolicy(BasePolicy):
         latent_noise: Tensor | None,
         action_noise: Tensor | None,
         explores: bool = False,
+        masks: Tensor | None = None,
     ) -> ActingState:
         """Do the part of :meth:`step` that is a function of tensors."""
         state = self.world_model.observe(*memory, observation, is_first, latent_noise)
         behavior = self.explorer.actor_critic if self.explorer is not None and explores else self.actor_critic
-        return ActingState(state, behavior.act(state.features, action_noise)[0])
+        features, legality = state.features, None if masks is None else legality_of(masks)
+        if legality is None and self.mask_head is not None:
+            legality = self.mask_head.legality(features, None)
+        return ActingState(state, behavior.act(features, action_noise, legality)[0])
 
     def acting_weights(self) -> list[Tensor]:
         """List the parameters and buffers that :meth:`act` reads."""
@@ -191,6 +213,8 @@ class DreamerPolicy(BasePolicy):
         ]
         if self.explorer is not None:
             modules.append(self.explorer.actor_critic.actor)
+        if self.mask_head is not None:
+            modules.append(self.mask_head)
         return [weight for module in modules for weight in (*module.parameters(), *module.buffers())]
 
     @staticmethod

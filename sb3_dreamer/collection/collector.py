@@ -17,6 +17,7 @@ from sb3_dreamer.collection.env_checks import (
     checked_entries,
     checking_each_env,
 )
+from sb3_dreamer.collection.masks import env_masks
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.policies import ActingFunction, DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
@@ -25,6 +26,7 @@ from sb3_dreamer.runtime.randomness import Randomness, as_global_generator
 from sb3_dreamer.runtime.stopwatch import Stopwatch
 from sb3_dreamer.spaces.actions import BoxActions
 from sb3_dreamer.spaces.checks import BadValueError, as_numbers, check_values, checked_observation
+from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import Entries
 from sb3_dreamer.spaces.transfer import float32_by_default
 
@@ -94,8 +96,17 @@ class Collector:
         self._snapshot = EnvSnapshot(env, self._own_policy.predictions)
         return self.policy.observations.join(normalization.apply(raw))
 
+    def masks(self, env: VecEnv, step: int) -> np.ndarray | None:
+        """Ask the envs which actions are legal now, if the agent heeds that."""
+        if self.policy.mask_head is None:
+            return None
+        with blaming_env(step, self._only_env):
+            return env_masks(self.policy, env)
+
     @float32_by_default
-    def act(self, observation: Any, choice: ActionChoice, act: ActingFunction | None) -> tuple[np.ndarray, np.ndarray]:
+    def act(
+        self, observation: Any, masks: np.ndarray | None, choice: ActionChoice, act: ActingFunction | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Observe and choose. Give the actions for the env, and the same in the form that replay stores.
 
         :param act: A faster form of the policy's ``act``
@@ -109,7 +120,7 @@ class Collector:
             normal = self._next_correlated_noise(distribution.noise_size).to(self.policy.device)
             action_noise = distribution.noise_from_normal(normal)
         memory = self.policy.step(
-            entries, self._memory, self._is_first, latent_noise, action_noise, choice.by_explorer, act
+            entries, self._memory, self._is_first, latent_noise, action_noise, choice.by_explorer, act, masks
         )
         if not choice.random:
             stored = actions.to_stored(memory.action)
@@ -122,6 +133,8 @@ class Collector:
         if choice.action_noise is not None and isinstance(actions, BoxActions):
             with as_global_generator(self._rng):
                 stored = actions.shift(stored, choice.action_noise())
+        if masks is not None and not isinstance(actions, BoxActions):  # random steps and noise know nothing of them
+            stored = actions.made_legal(stored, masks, self._rng)
         self._memory = memory
         return actions.to_env(stored), stored
 
@@ -138,6 +151,7 @@ class Collector:
         env: VecEnv,
         store: Callable[..., None],
         observation: Any,
+        masks: np.ndarray | None,
         actions: np.ndarray,
         stored_actions: np.ndarray,
         step: int,
@@ -169,7 +183,8 @@ class Collector:
         # The next state must follow the action that was executed, not the one that the policy proposed.
         self._memory = self._memory._replace(action=self.policy.actions.to_model(stored_actions, self.policy.device))
         latent = self.policy.world_model.rssm.pack(self._memory.state).cpu().numpy()
-        store(codec.join(before), codec.join(after), stored_actions, raw_rewards, dones, infos, latent)
+        extras = {} if masks is None else {MASKS: masks}
+        store(codec.join(before), codec.join(after), stored_actions, raw_rewards, dones, infos, latent, **extras)
         self._is_first = dones.copy()
         self._snapshot = EnvSnapshot(env, self._own_policy.predictions)
         return codec.join(normalization.apply(raw)), rewards, dones, infos

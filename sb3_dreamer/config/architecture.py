@@ -61,6 +61,7 @@ class Architecture(Checked):
     normalize_observations: bool = False
     normalize_rewards: bool = False
     pad_classes: bool = False
+    action_masking: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,7 +25,7 @@ class Changes(NamedTuple):
         given = {name: value for name, value in arguments.items() if value is not None or name not in from_file}
         attributes = with_one_schedule(given)
         architecture = {**size_settings(attributes.pop("size", None)), **attributes.pop("policy_kwargs", {})}
-        architecture |= {name: attributes.pop(name) for name in PARTS if name in attributes}
+        architecture |= {name: part for name in PARTS if (part := attributes.pop(name, "auto")) != "auto"}
         replay = attributes.pop("replay_buffer_kwargs", {})
         return cls(attributes, architecture, replay)
 

@@ -11,7 +11,8 @@ from sb3_dreamer.config.validation import Checked
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_name
 
 T = TypeVar("T")
-PARTS = ("representation", "exploration")  # arguments that choose networks, and so are kept in policy_kwargs
+# Arguments that choose networks, and so are kept in policy_kwargs.
+PARTS = ("representation", "exploration", "action_masking")
 _PIXEL_PRESETS = ("dmc-vision",)  # their scores must not be taken from states
 
 
@@ -40,7 +41,7 @@ def resolve(preset_name: str | None, arguments: Mapping[str, Any], task: Task | 
     unset = dict(gradient_steps=None, actor_learning_rate=None, critic_learning_rate=None)
     rates = preset.settings
     architecture = resolve_architecture(given.get("policy_kwargs", {}), given.get("size"), preset)
-    architecture = replace(architecture, **{name: given[name] for name in PARTS if name in given})
+    architecture = replace(architecture, **{name: given[name] for name in PARTS if given.get(name, "auto") != "auto"})
     if "exploration_steps" in given and architecture.exploration == "none":
         raise DreamerError("exploration_steps needs exploration='plan2explore'. Random steps are learning_starts.")
     return {

@@ -18,6 +18,7 @@ from sb3_dreamer.dream.rollouts import Imagination
 from sb3_dreamer.dream.units import space_with_channels_last, with_channels_last
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments, unknown_name
 from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import Entries, subspaces
 
 if TYPE_CHECKING:
@@ -55,6 +56,11 @@ class DreamEnv(gym.Env):
         self._dreams = _Dreams(model, 1, start, max_episode_steps, deterministic, render_mode)
         self.observation_space, self.action_space = self._dreams.observation_space, self._dreams.action_space
         self.render_mode = render_mode
+        if model.policy.mask_head is not None:  # sb3-contrib takes the attribute as the sign that there are masks
+            self.action_masks = self._action_masks
+
+    def _action_masks(self) -> np.ndarray:
+        return self._dreams.masks[0].copy()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Begin an episode. Its first observation is the real one."""
@@ -100,6 +106,11 @@ class DreamVecEnv(VecEnv):
         self.render_mode = render_mode
         super().__init__(n_envs, self._dreams.observation_space, self._dreams.action_space)
         self.metadata = dict(_METADATA)
+        if model.policy.mask_head is not None:
+            self.action_masks = self._action_masks
+
+    def _action_masks(self) -> np.ndarray:
+        return self._dreams.masks.copy()
 
     def reset(self) -> VecEnvObs:
         """Begin an episode in every env."""
@@ -144,7 +155,9 @@ class DreamVecEnv(VecEnv):
         raise DreamerError(_NO_SEPARATE_ENVS)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        """Refuse."""
+        """Give a masked agent's predicted ``action_masks``, and refuse all else."""
+        if method_name == MASKS and hasattr(self, MASKS):
+            return list(self._action_masks()[list(self._get_indices(indices))])
         raise DreamerError(_NO_SEPARATE_ENVS)
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
@@ -176,6 +189,7 @@ class _Dreams:
         self._bounded = [key for key, space in self._spaces.items() if is_raw and space.dtype.kind == "f"]
         self._state = model.policy.empty_memory(count).state
         self._latest = {key: np.zeros((count, *space.shape), space.dtype) for key, space in self._spaces.items()}
+        self.masks = np.ones((count, model.policy.actions.classes.sum()), bool)
         self._steps, self._was_reset = np.zeros(count, np.int64), False
         # An episode ends once its chance to have come so far is below a number drawn at its start. That is the same
         # as a draw at each step, and a fixed number still lets small risks add up.
@@ -186,7 +200,8 @@ class _Dreams:
         refuse_unknown_arguments("option", options or {}, ["start"])
         start = self._checked_start(options["start"]) if options else self._start
         entries, actions, is_first = self._lead_up(start, len(envs), rng)
-        *_, state = self._imagination(rng).observe(entries, actions, is_first)
+        *_, state = (imagination := self._imagination(rng)).observe(entries, actions, is_first)
+        self.masks[envs] = imagination.masks(state)
         for whole, part in zip(self._state, state, strict=True):
             whole[envs] = part
         for key, values in entries.items():
@@ -201,7 +216,7 @@ class _Dreams:
             raise DreamerError("The dream has not begun. Call reset() before step().")
         imagination = self._imagination(rng)
         self._state = imagination.step(self._state, imagination.units.action_to_model(actions))
-        self._latest = imagination.decode(self._state)
+        self._latest, self.masks = imagination.decode(self._state), imagination.masks(self._state)
         for key in self._bounded:
             self._latest[key] = self._latest[key].clip(self._spaces[key].low, self._spaces[key].high)
         self._steps += 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_dreamer.collection.masks import env_masks, offers_masks
 from sb3_dreamer.dream.replayed import Episode
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
@@ -77,6 +78,7 @@ def play_episodes(
     """
     recorder, codec = EpisodeRecorder(policy, most_steps), policy.observations
     given, own = Normalization(env), Normalization(own_env)
+    is_masked = policy.mask_head is not None and offers_masks(env)
     episodes: list[Episode] = []
     while len(episodes) < count:
         # Each env plays one episode in a round, so that short episodes are not favoured.
@@ -85,7 +87,8 @@ def play_episodes(
             before = env.reset()
         for step in range(recorder.most_steps):
             seen = codec.join(own.apply(given.undo(codec.split(before))))
-            actions, state = policy.predict(seen, state, np.array([step == 0]), deterministic)
+            masks = [env_masks(policy, env)] if is_masked else []  # a user's own predict may not take any
+            actions, state = policy.predict(seen, state, np.array([step == 0]), deterministic, *masks)
             with _statistics_held(env), given.unclipped():
                 after, rewards, dones, infos = env.step(actions)
             for index in playing.tolist():

@@ -119,7 +119,22 @@ class Imagination:
     def act(self, state: State) -> Tensor:
         """Give the policy's action (B, A)."""
         behavior = self.policy.actor_critic
-        return behavior.act(state.features, self._noise(behavior.distribution, len(state.recurrent)))[0]
+        noise = self._noise(behavior.distribution, len(state.recurrent))
+        return behavior.act(state.features, noise, self.legality(state))[0]
+
+    @float32_by_default
+    def legality(self, state: State) -> Tensor | None:
+        """Predict which actions are legal (B, M), if the agent knows of masks."""
+        head = self.policy.mask_head
+        return None if head is None else head.legality(state.features, self._noise(head, len(state.recurrent)))
+
+    def masks(self, state: State) -> np.ndarray:
+        """Give that as flags (B, M), of which each variable has at least one set."""
+        classes = self.policy.actions.classes
+        if (legality := self.legality(state)) is None:
+            return np.ones((len(state.recurrent), classes.sum()), bool)
+        best = np.maximum.reduceat(scores := legality.cpu().numpy(), classes.cumsum() - classes, axis=1)
+        return scores >= np.minimum(best, 0).repeat(classes, 1)
 
     @torch.no_grad()
     @float32_by_default

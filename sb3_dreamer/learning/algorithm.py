@@ -24,6 +24,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.collection.collector import checked_noise, reset_noise
+from sb3_dreamer.collection.masks import require_masks
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError
@@ -34,6 +35,7 @@ from sb3_dreamer.learning.trainer import Trainer, WaitsForLearner
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.replay.schema import mask_column
 from sb3_dreamer.runtime.callback_lists import as_one_callback
 from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.interruptions import interruptible
@@ -82,6 +84,7 @@ class SequenceAlgorithm(OffPolicyAlgorithm):
             batch_length=run.batch_length,
             latent_size=latent_size,
             pad_classes=self.policy.architecture.pad_classes,
+            extra_columns=mask_column(self.action_space) if self.policy.mask_head else None,
             **options,
         )
         self.replay_buffer.rng = self._trainer.randomness.replay
@@ -104,6 +107,11 @@ class SequenceAlgorithm(OffPolicyAlgorithm):
         self.action_noise = checked_noise(self.action_noise, self.action_space, self.n_envs)
         self._trainer.change_settings(settings)
         self._applied_settings = _read_settings(vars(self))
+
+    def _check_env(self, env: VecEnv) -> None:
+        """Refuse an env that lacks a method that training calls."""
+        if self.policy.mask_head is not None:
+            require_masks(env)
 
     def _apply_changed_settings(self) -> None:
         if _read_settings(vars(self)) != self._applied_settings:
@@ -136,6 +144,7 @@ class SequenceAlgorithm(OffPolicyAlgorithm):
         if self.env is None:
             raise DreamerError("This agent has no env to learn in. Pass env= to load(), or call set_env().")
         self._apply_settings()
+        self._check_env(self.env)
         run, replay = self._trainer.settings.run, self._replay
         if total_timesteps != math.inf:
             Number(0).check("total_timesteps", total_timesteps)

@@ -75,18 +75,18 @@ class Background:
             return None
         return self._fast_path.acting(self._acting_version)
 
-    def add(self, *step: Any) -> None:
+    def add(self, *step: Any, **extras: Any) -> None:
         """Store a step, given as to the buffer's ``add``, once the updates that were requested before it have run."""
         while self._pending and self._pending[0].done():
             self._collect()
         if not self._pending:
-            self._replay.add(*step)
+            self._replay.add(*step, **extras)
         else:
             before, after, actions, rewards, dones, infos, latent = step
             flags = [{"TimeLimit.truncated": info.get("TimeLimit.truncated", False)} for info in infos]
             # Envs and callbacks may write into these arrays. The others are the collector's own copies.
             step = before, after, np.array(actions), np.array(rewards), np.array(dones), flags, latent
-            self._pending.append(self._executor.submit(self._replay.add, *step))
+            self._pending.append(self._executor.submit(self._replay.add, *step, **extras))
         if self._real_time:
             self._refresh()
 

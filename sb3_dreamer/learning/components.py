@@ -3,18 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
 
 from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.maths.action_distributions import FORBIDDEN
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
 from sb3_dreamer.models.layers import frozen
+from sb3_dreamer.models.mask_head import MaskHead
 from sb3_dreamer.models.plan2explore import Plan2Explore
 from sb3_dreamer.models.world_model import Replayed, WorldModel
 from sb3_dreamer.policies import DreamerPolicy
+from sb3_dreamer.spaces.masks import MASKS
 
 _MEMORY_USE_RATE = 0.02
 
@@ -88,6 +92,18 @@ class WorldModelLearning(Component):
         self._model.rssm.follow_changes(result.states, result.batch.is_first, self._pool)
 
 
+class MaskLearning(Component):
+    """Fits the head that tells imagination which actions are legal."""
+
+    def __init__(self, head: MaskHead) -> None:
+        self._head = head
+        self.trains = {"mask_head": Trained(head, "world_model")}
+
+    def terms(self, forward: Forward, noise: None) -> Terms:
+        errors = self._head.errors(forward.replayed.states.features, forward.batch.extras[MASKS])
+        return Terms({"mask": Loss(errors)}, {})
+
+
 class Imagined(NamedTuple):
     """The result of :class:`BehaviorLearning`."""
 
@@ -101,8 +117,8 @@ class BehaviorLearning(Component):
 
     prefix = ""
 
-    def __init__(self, world_model: WorldModel, actor_critic: ActorCritic) -> None:
-        self._model, self._agent = world_model, actor_critic
+    def __init__(self, world_model: WorldModel, actor_critic: ActorCritic, mask_head: MaskHead | None) -> None:
+        self._model, self._agent, self._mask_head = world_model, actor_critic, mask_head
         self.trains = {
             f"{self.prefix}actor": Trained(actor_critic.actor, "actor"),
             f"{self.prefix}critic": Trained(actor_critic.critic, "critic"),
@@ -115,14 +131,19 @@ class BehaviorLearning(Component):
             starts=torch.rand(rows, device=device, generator=generator).argsort()[: shape[1]],
             action=self._agent.distribution.noise(shape, device, generator),
             prior=self._model.rssm.latent.noise(shape, device, generator),
+            masks=self._mask_head.noise(shape, device, generator) if self._mask_head else None,
         )
 
     def terms(self, forward: Forward, noise: ImaginationNoise) -> Terms:
         settings = forward.settings
         start = State(*(part.detach().flatten(0, 1)[noise.starts] for part in forward.replayed.states))
         alive = (~forward.batch.is_terminal).flatten()[noise.starts].float()
+        legality = None
+        if self._mask_head is not None and noise.masks is not None:
+            start_masks = forward.batch.extras[MASKS].flatten(0, 1)[noise.starts]
+            legality = partial(self._mask_head.imagined_legality, start_masks, noise.masks)
         with frozen(self._model):
-            rollout = self._agent.imagine(self._model.rssm, start, noise, settings.behavior)
+            rollout = self._agent.imagine(self._model.rssm, start, noise, settings.behavior, legality)
             task_reward, discount = self._model.outcomes(rollout.features, settings.world_model)
         reward = self._reward(rollout, task_reward, settings)
         returns, losses, metrics = self._agent.losses(rollout, reward, discount, alive, settings.behavior, forward.pool)
@@ -145,8 +166,8 @@ class ExplorerLearning(BehaviorLearning):
 
     prefix = "explorer_"
 
-    def __init__(self, world_model: WorldModel, explorer: Plan2Explore) -> None:
-        super().__init__(world_model, explorer.actor_critic)
+    def __init__(self, world_model: WorldModel, explorer: Plan2Explore, mask_head: MaskHead | None) -> None:
+        super().__init__(world_model, explorer.actor_critic, mask_head)
         self._explorer = explorer
         self.trains = {"ensemble": Trained(explorer.ensemble, "world_model"), **self.trains}
 
@@ -205,6 +226,7 @@ class MemorylessActor(Component):
             nothing = self._rssm.initial(len(action), action.device)
             fresh = self._rssm.observe_step(nothing, embedding, action, torch.ones_like(is_last), None)
         output, wanted = agent.actor(fresh.features).float(), imagined.rollout.actor_output[0].detach()
+        output = output.where(wanted != FORBIDDEN, FORBIDDEN)
         errors = (output - wanted).square().mean(-1) * ~is_last
         gap = forward.pool(agent.distribution.distance(output.detach(), wanted) * ~is_last).mean()
         return Terms({"memoryless": Loss(errors, forward.settings.behavior.memoryless_coef)}, {"memory_use": gap}, gap)
@@ -217,10 +239,12 @@ def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> di
     """List what trains a policy. Each component may read the results of those before it."""
     components = {
         "world_model": WorldModelLearning(policy.world_model, pool),
-        "behavior": BehaviorLearning(policy.world_model, policy.actor_critic),
+        "behavior": BehaviorLearning(policy.world_model, policy.actor_critic, policy.mask_head),
         "replay_critic": ReplayCritic(policy.actor_critic),
         "memoryless": MemorylessActor(policy),
     }
     if policy.explorer is not None:
-        components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer)
+        components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer, policy.mask_head)
+    if policy.mask_head is not None:
+        components["masks"] = MaskLearning(policy.mask_head)
     return components

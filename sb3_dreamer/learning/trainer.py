@@ -95,8 +95,9 @@ class Trainer:
         """Act, step the envs, and store and count that step, which ends at the agent's step ``number``."""
         store = (self.background or replay).add
         with self.stopwatch.phase("collection"):
-            actions, stored = self.collector.act(observation, choice, (self.background or self).acting_function)
-            step = Step(actions, stored, *self.collector.step(env, store, observation, actions, stored, number))
+            masks = self.collector.masks(env, number)
+            actions, stored = self.collector.act(observation, masks, choice, (self.background or self).acting_function)
+            step = Step(actions, stored, *self.collector.step(env, store, observation, masks, actions, stored, number))
         reset_noise(choice.action_noise, step.dones)
         steps, can_sample = env.num_envs * self.ranks.size, self.ranks.all_ready(replay.can_sample())
         self.counters.record_step(steps, int(step.dones.sum()), self.settings.run, can_sample)

@@ -15,6 +15,7 @@ from sb3_dreamer.maths import categorical
 from sb3_dreamer.maths.latents import UNIT_GAUSSIAN_ENTROPY, sigmoid_std
 
 _LOG_SQRT_TAU = 0.5 * math.log(2 * math.pi)
+FORBIDDEN = -1e9  # the output for a class that a mask rules out
 
 
 class ActionDistribution(nn.Module, ABC):
@@ -36,6 +37,10 @@ class ActionDistribution(nn.Module, ABC):
     def random_action(self, uniform: Tensor) -> Tensor:
         """Turn numbers in [0, 1), (..., noise_size), into an action, with every action as likely as any other."""
         return 2 * uniform - 1
+
+    def restricted(self, output: Tensor, legality: Tensor) -> Tensor:
+        """Rule out the classes whose ``legality`` (..., M) is negative, but never the best that a variable has."""
+        return output
 
     @abstractmethod
     def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
@@ -162,29 +167,37 @@ class Categorical(ActionDistribution):
     """One straight-through one-hot for each discrete variable.
 
     :param groups: The variables' numbers of classes. Each group is a flat (K, V), padded to its widest variable
+    :param mask_places: Where each of the A numbers has its flag in a mask; ``None`` for the same order
     """
 
     possible: Tensor  # (A,), false for padding
-    uniform: Tensor  # (A,)
+    mask_places: Tensor  # (A,)
 
-    def __init__(self, groups: list[list[int]], unimix: float) -> None:
+    def __init__(self, groups: list[list[int]], unimix: float, mask_places: list[int] | None = None) -> None:
         masks = [torch.arange(max(classes)).unsqueeze(-1) < torch.tensor(classes) for classes in groups]
         super().__init__(sum(mask.numel() for mask in masks), sum(map(len, groups)))
         self.unimix, self._shapes = unimix, [tuple(mask.shape) for mask in masks]
         self.register_buffer("possible", torch.cat([mask.flatten() for mask in masks]), persistent=False)
-        self.register_buffer("uniform", torch.cat([(mask / mask.sum(0)).flatten() for mask in masks]), persistent=False)
+        self.register_buffer("mask_places", torch.tensor(mask_places or range(self.input_size)), persistent=False)
 
     def probs(self, output: Tensor) -> list[Tensor]:
         """Read the actor's output as (..., K, V) probabilities for each group."""
-        pairs = zip(self._by_group(output.where(self.possible, -math.inf)), self._by_group(self.uniform), strict=True)
-        return [torch.lerp(logits.softmax(-2), uniform, self.unimix) for logits, uniform in pairs]
+        allowed = self._allowed(output)
+        pairs = zip(self._by_group(output.where(allowed, -math.inf)), self._by_group(allowed.float()), strict=True)
+        return [logits.softmax(-2).lerp(ones / ones.sum(-2, keepdim=True), self.unimix) for logits, ones in pairs]
+
+    def restricted(self, output: Tensor, legality: Tensor) -> Tensor:
+        groups = self._by_group(legality.index_select(-1, self.mask_places))
+        is_legal = [(group >= group.amax(-2, keepdim=True).clamp(max=0)).flatten(-2) for group in groups]
+        return output.where(torch.cat(is_legal, -1), FORBIDDEN)
 
     def random_action(self, uniform: Tensor) -> Tensor:
         return self.draw(uniform.new_zeros(*uniform.shape[:-1], self.input_size), uniform)
 
     def draw(self, output: Tensor, noise: Tensor | None) -> Tensor:
         counts = [variables for _, variables in self._shapes]
-        noises = [None] * len(counts) if noise is None else noise.split(counts, -1)
+        # Noise of exactly 0 would pick the first class, even a forbidden one.
+        noises = [None] * len(counts) if noise is None else noise.clamp(min=1e-12).split(counts, -1)
         return torch.cat([categorical.sample(*pair) for pair in zip(self.probs(output), noises, strict=True)], -1)
 
     def log_prob(self, output: Tensor, draw: Tensor) -> Tensor:
@@ -197,7 +210,10 @@ class Categorical(ActionDistribution):
         return (self._flat_probs(output) - self._flat_probs(other)).abs().sum(-1) / (2 * self.noise_size)
 
     def saturation(self, output: Tensor) -> Tensor:
-        return (output * self.possible).square().sum(-1)
+        return (output * self._allowed(output)).square().sum(-1)
+
+    def _allowed(self, output: Tensor) -> Tensor:
+        return self.possible & (output != FORBIDDEN)
 
     def _flat_probs(self, output: Tensor) -> Tensor:
         return torch.cat([probs.flatten(-2) for probs in self.probs(output)], -1)

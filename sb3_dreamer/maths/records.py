@@ -9,6 +9,7 @@ D     size of the recurrent state h
 Z     size of the flat stochastic state z
 F     D + Z, the features that heads receive
 A     size of an action: in [-1, 1], or one-hot if discrete
+M     flags in an action mask: one for each discrete class
 K, V  classes and variables of a categorical distribution
 ====  ==========================================================
 """
@@ -61,6 +62,7 @@ class ImaginationNoise(NamedTuple):
     starts: Tensor  # (N,), indices into the T * B replayed states
     action: Tensor  # (H, N, ...)
     prior: Tensor  # (H, N, ...)
+    masks: Tensor | None = None  # (H, N, M)
 
 
 class Loss(NamedTuple):

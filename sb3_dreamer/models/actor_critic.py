@@ -52,7 +52,7 @@ class ActorCritic(nn.Module):
     def __init__(self, architecture: Architecture, actions: ActionCodec, feature_size: int) -> None:
         super().__init__()
         self.distribution = (
-            distributions.Categorical(actions.grouped_classes, architecture.actor_unimix)
+            distributions.Categorical(actions.grouped_classes, architecture.actor_unimix, actions.mask_places.tolist())
             if isinstance(actions, DiscreteActions)
             else _CONTINUOUS[architecture.actor_distribution](actions.size)
         )
@@ -70,18 +70,32 @@ class ActorCritic(nn.Module):
         self.register_buffer("memory_use", torch.zeros(()))
         self.register_buffer("critic_updates", torch.zeros((), dtype=torch.float64))  # SB3 expects only floats
 
-    def act(self, features: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Choose an action (N, A). Also give the actor's output and the draw behind it."""
+    def act(
+        self, features: Tensor, noise: Tensor | None, legality: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Choose an action (N, A), among those that ``legality`` allows. Also give the actor's output and the draw."""
         output = self.actor(features.detach()).float()
+        if legality is not None:
+            output = self.distribution.restricted(output, legality)
         draw = self.distribution.draw(output, noise)
         return self.distribution.action(draw), output, draw
 
-    def imagine(self, rssm: RSSM, state: State, noise: ImaginationNoise, settings: BehaviorSettings) -> Rollout:
-        """Roll the policy out from constant states (N, ...). Under REINFORCE, only the actor builds a graph."""
+    def imagine(
+        self,
+        rssm: RSSM,
+        state: State,
+        noise: ImaginationNoise,
+        settings: BehaviorSettings,
+        legality: Callable[[int, Tensor], Tensor] | None = None,
+    ) -> Rollout:
+        """Roll the policy out from constant states (N, ...). Under REINFORCE, only the actor builds a graph.
+
+        :param legality: Given a step's number and its features, says which actions may be taken
+        """
         steps = []
-        for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
+        for step, (action_noise, prior_noise) in enumerate(zip(noise.action, noise.prior, strict=True)):
             features = state.features
-            action, output, draw = self.act(features, action_noise)
+            action, output, draw = self.act(features, action_noise, legality(step, features) if legality else None)
             state = rssm.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
             steps.append((features, output, draw))
         visited, outputs, draws = zip(*steps, strict=True)

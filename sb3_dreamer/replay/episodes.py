@@ -12,6 +12,7 @@ from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.schema import observation_columns
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.checks import as_numbers, check_finite, checked_array, entry_name, refuse_any
+from sb3_dreamer.spaces.masks import MASKS, checked_masks
 from sb3_dreamer.spaces.observations import subspaces
 
 Episode = dict[str, np.ndarray]
@@ -45,12 +46,16 @@ def checked_episode(episode: Mapping[str, Any], buffer: SequenceReplayBuffer) ->
         raise DreamerError(f"rewards has shape {rewards.shape}. Expected one number a step, and a step or more.")
     check_finite("rewards", rewards)
     terminated, _ = (_ends_with(key, episode[key], steps) for key in ("terminations", "truncations"))
-    return episode_rows(
+    rows = episode_rows(
         _observations(episode["observations"], steps, buffer.observation_space),
         _stored_actions(episode["actions"], steps, buffer.action_space),
         rewards.astype(np.float32),
         terminated,
     )
+    if MASKS in episode and MASKS in buffer.streams.layout:
+        masks = checked_masks(MASKS, episode[MASKS], action_codec(buffer.action_space).classes, steps)
+        rows[MASKS] = np.insert(masks, steps, False, axis=0)
+    return rows
 
 
 def is_flat(dataset: Mapping[str, Any]) -> bool:

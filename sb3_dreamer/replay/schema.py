@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_dreamer.spaces.actions import action_codec
+from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import subspaces
 
 LATENT = "latent"
@@ -32,6 +33,12 @@ Schema = Mapping[str, Column]
 def observation_columns(space: spaces.Space) -> dict[Hashable, str]:
     """Name the column of each observation entry."""
     return {key: f"observation{index}" for index, key in enumerate(subspaces(space))}
+
+
+def mask_column(action_space: spaces.Space) -> dict[str, Column]:
+    """Declare the actions that were legal at a row's observation. A row that allows none does not know."""
+    size = int(action_codec(action_space).classes.sum())
+    return {MASKS: Column((size,), np.dtype(bool), default=False, editable=True)}
 
 
 def row_schema(observation_space: spaces.Space, action_space: Any, latent_size: int) -> dict[str, Column]:

@@ -18,6 +18,7 @@ from sb3_dreamer.replay.files import describe_spaces, read_replay
 from sb3_dreamer.replay.schema import observation_columns
 from sb3_dreamer.replay.storage import Streams
 from sb3_dreamer.spaces.images import is_image, shape_before_transposing
+from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import subspaces
 
 
@@ -63,12 +64,12 @@ def _episodes_of(given: Any) -> Iterable[Any]:
 
 
 def _from_replay_file(path: Any, buffer: SequenceReplayBuffer) -> Iterator[Episode]:
-    # Optional columns, such as latents, belong to the agent that collected the rows.
-    layout = {name: column for name, column in buffer.streams.layout.items() if column.default is None}
+    # Other optional columns than the masks, such as latents, belong to the agent that collected the rows.
+    layout = {name: column for name, column in buffer.streams.layout.items() if column.default is None or name == MASKS}
     one_stream = Streams(1, 1, layout, buffer.streams.placement)
     saved = read_replay(path, one_stream, describe_spaces(buffer.observation_space, buffer.action_space)).streams
     rows = {name: saved.view(name, 0) for name in layout}
-    observed = observation_columns(buffer.observation_space).values()
+    observed = [*observation_columns(buffer.observation_space).values(), *layout.keys() & {MASKS}]
     # The oldest episode may have lost its beginning, and the newest be unfinished. What remains of them is kept.
     for start, stop in pairwise([0, *np.flatnonzero(rows["is_first"]), len(rows["is_first"])]):
         if stop - start > 1:

@@ -20,6 +20,7 @@ from sb3_dreamer.spaces.discrete import (
     encoded_width,
     variable_groups,
 )
+from sb3_dreamer.spaces.masks import legal_indices
 from sb3_dreamer.spaces.transfer import to_device
 
 
@@ -34,6 +35,7 @@ class BoxActions:
         self.space = space
         self.size = math.prod(space.shape)
         self.stored_dtype = np.dtype(np.float32)
+        self.classes = np.zeros(0, np.int64)  # of each discrete variable
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         self._middle, self._radius = low / 2 + high / 2, high / 2 - low / 2
         self._is_whole = space.dtype.kind != "f"
@@ -90,15 +92,20 @@ class DiscreteActions:
     def __init__(self, space: Any, pad_classes: bool) -> None:
         self.space = space
         self.stored_dtype = np.dtype(space.dtype)
-        self._classes, self._starts = classes_and_starts(space)
-        self._groups = variable_groups(self._classes, pad_classes)
-        self.grouped_classes: list[list[int]] = [self._classes[group].tolist() for group in self._groups]
+        self.classes, self._starts = classes_and_starts(space)
+        self._groups = variable_groups(self.classes, pad_classes)
+        self.grouped_classes: list[list[int]] = [self.classes[group].tolist() for group in self._groups]
         # Each of the model's A numbers says that one variable has one class.
-        cells = [np.meshgrid(group, np.arange(self._classes[group].max())) for group in self._groups]
+        cells = [np.meshgrid(group, np.arange(self.classes[group].max())) for group in self._groups]
         self._variable_of, self._class_of = (np.concatenate(parts, axis=None) for parts in zip(*cells, strict=True))
         self._places = np.argsort(np.concatenate(self._groups))  # of each variable, among the groups' members
         self._stops = np.cumsum([variables.size for variables, _ in cells]).tolist()
         self.size = self._stops[-1]
+        # Where each of the A numbers has its flag in a mask. Padding repeats its variable's last.
+        last_classes = self.classes[self._variable_of] - 1
+        self.mask_places = (self.classes.cumsum() - self.classes)[self._variable_of] + self._class_of.clip(
+            0, last_classes
+        )
 
     def to_stored(self, action: Tensor) -> np.ndarray:
         """Convert the model's form (B, A)."""
@@ -126,11 +133,16 @@ class DiscreteActions:
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw uniformly, in the stored form."""
-        return self._from_indices(rng.integers(self._classes, size=(count, len(self._classes))))
+        return self._from_indices(rng.integers(self.classes, size=(count, len(self.classes))))
 
     def explore(self, stored: np.ndarray, amount: float, rng: np.random.Generator) -> np.ndarray:
         """Replace each variable by a random class with probability ``amount``."""
         return np.where(rng.random(stored.shape) < amount, self.random(len(stored), rng), stored)
+
+    def made_legal(self, stored: np.ndarray, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw anew each variable that ``masks`` (B, M) forbid."""
+        index = stored.reshape(len(stored), -1).astype(np.int64) - self._starts
+        return self._from_indices(legal_indices(index, masks, self.classes, rng))
 
     def _by_group(self, action: Any) -> list[Any]:
         """Cut an array or a tensor (B, A) into one (B, K, V) for each group."""
