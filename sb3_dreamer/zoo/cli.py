@@ -39,7 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if name not in _COMMANDS:
                 raise DreamerError(unknown_name("command", name, _COMMANDS))
             args = _COMMANDS[name].parser().parse(flags)
-            _COMMANDS[name].run(args)
+            try:
+                _COMMANDS[name].run(args)
+            except SystemExit as error:  # its status would pass for the command's
+                raise DreamerError(f"The env or a callback called sys.exit({error.code!r}).") from error
         status = 0
     except KeyboardInterrupt as error:
         sys.exit(status := exit_status(error))

@@ -8,6 +8,7 @@ from rl_zoo3 import ALGOS
 from sb3_dreamer import make_env
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.zoo import register
+from sb3_dreamer.zoo.commands import train
 from sb3_dreamer.zoo.config.entry import checked, constructor_arguments
 from sb3_dreamer.zoo.config.files import SHIPPED, ZOOS
 from sb3_dreamer.zoo.config.yaml_text import Placed, parse_yaml, read_yaml, to_yaml
@@ -109,6 +110,15 @@ def test_flags_add_to_env_kwargs_and_replace_the_schedule():
     assert settings["policy_kwargs"]["recurrent_size"] == 512
 
 
+def test_a_flags_value_is_read_as_it_is_meant():
+    flags = (
+        "--truncate-last-trajectory False --env-kwargs start:2024-10-15 end:10/15/2025 level:1-1 rate:1-0.25 part:1/4"
+    )
+    args = train.parser().parse(flags.split())
+    assert args.env_kwargs == {"start": "2024-10-15", "end": "10/15/2025", "level": "1-1", "rate": 0.75, "part": 0.25}
+    assert args.truncate_last_trajectory is False
+
+
 def test_text_that_looks_like_a_number_stays_text_when_written():
     values = ["1e6", "1:30", "010", 1e-5, 1e22]
     assert parse_yaml(to_yaml(values), "test") == yaml.safe_load(to_yaml(values)) == values
@@ -157,6 +167,14 @@ def test_text_that_looks_like_a_number_stays_text_when_written():
         (CLEAN, CLEAN + "gama: 0.5", "mine.yml:13: 'gama' is no entry"),
         (CLEAN, CLEAN + "\xa0\xa0gamma: 0.5", "mine.yml:13: '\\xa0\\xa0gamma' is no entry"),
         (CLEAN, CLEAN + "policy_kwargs:\n  width: 8", "mine.yml:13: 'policy_kwargs' is no entry"),
+        (
+            CLEAN,
+            "default:\n  policy: dmc\nAcrobot-v1:\n  Pendulum-v1: {}",
+            "mine.yml:4: the entry 'Pendulum-v1' is ind",
+        ),
+        ("5.0", "9,81", "mine.yml:12: g must be a number, not '9,81'"),
+        ("g: 5.0", "max_episode_steps: 1.000", "may mean 1000"),
+        ("\n    width: 100", " dict(width=2^7)", "Python would misread dict(width=2^7)"),
         ("1000000", "100.000", "mine.yml:3: n_timesteps is a count, and 100.000 may mean 100000"),
         ("1000000", "'100.000'", "may mean 100000"),
         ("repeat: 2", "repeat: 2.000", "may mean 2000"),
@@ -195,6 +213,9 @@ def test_a_bad_file_ends_in_one_line_with_its_place(old, new, message):
         ("train -params horizn:3", "-params: Unknown dreamer setting 'horizn'. Did you mean 'horizon'"),
         ("train -params learning_starts:10^3", "Python would misread 10^3"),
         ("train --env Pendulum-v1 --env-kwargs g:1,000", "Python would misread 1,000"),
+        ("train -params learning_starts:2*10^3", "Python would misread 2*10^3"),
+        ("train -params learning_starts:10-3", "must be a whole number, not '10-3'"),
+        ("train --checkpoint-seconds nan", "must be a number"),
         ("train -n 100.000", "may mean 100000"),
         ("train -params horizon=3", "takes name:value"),
         ("train -params 'policy_kwargs:dict(width=wide)'", "-params policy_kwargs: NameError"),

@@ -81,6 +81,8 @@ def test_an_env_that_pays_for_ending_early_shows_and_each_task_has_its_own_table
     quitting = table("logs/dqn/Quitter-v0_1")["constant 1"]
     assert (quitting["return"], quitting["length"], quitting["terminated"]) == (-1, 1, 1)
     assert run("evaluate logs --episodes 1").count("constant 1") == 2
+    Path("logs/dqn/Quitter-v0_2/Quitter-v0.zip").unlink()  # as while it is training
+    assert "Quitter-v0_2 has no such agent yet" in run("evaluate logs --episodes 1")
 
 
 def test_the_world_models_figures_are_logged_in_training_and_tabled_on_request(monkeypatch):

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks import kills
 from sb3_dreamer.runtime import exits, interruptions
 from sb3_dreamer.zoo.runs.agents import SavedAgent
-from tests.zoo.commands import TINY, Clock, forked, run
+from tests.zoo.commands import TINY, Clock, forked, refusal, run
 
 RUN = Path("logs/dreamer/Scripted-v0_1")
 TRAIN = f"train --env Scripted-v0 -n 60 --eval-episodes 1 --eval-env-kwargs trains:False {TINY}"
@@ -28,8 +28,8 @@ class Scripted(Clock):
 
     script = {}  # noqa: RUF012
 
-    def __init__(self, trains=True):
-        super().__init__()
+    def __init__(self, trains=True, render_mode=None):
+        super().__init__(render_mode=render_mode)
         self.trains, self.total = trains, 0
 
     def step(self, action):
@@ -117,6 +117,18 @@ def test_a_close_that_goes_wrong_cannot_hold_or_fail_a_finished_run(close, scrip
     assert (forked(TRAIN)[0], steps()) == (0, 60)
 
 
+def test_a_signal_after_one_seeds_last_step_still_stops_the_others(script):
+    script["close"] = send(signal.SIGTERM)
+    assert (forked(f"{TRAIN} -n 4 --seed 1 2")[0], steps(), os.listdir(RUN.parent)) == (143, 4, [RUN.name])
+
+
+@pytest.mark.parametrize("command", ["evaluate", "enjoy --no-render", "record"])
+def test_an_env_that_exits_fails_the_other_commands_too(command, script):
+    run(f"{TRAIN} -n 1")
+    script[0] = script[1] = lambda: sys.exit(0)
+    assert "called sys.exit(0)" in refusal(f"{command} --env Scripted-v0 {'-o here.gif' * (command == 'record')}")
+
+
 def limit_files(size):
     return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
@@ -156,6 +168,16 @@ def test_a_run_resumes_whichever_file_is_damaged(name):
     next(RUN.glob(name)).write_bytes(b"\0" * 50)
     assert forked(f"train --resume {RUN} -n 40")[0] == 0
     assert (steps(), np.load(RUN / "evaluations.npz")["timesteps"].tolist()) == (40, [10, 20, 30, 40])
+
+
+@pytest.mark.parametrize("name", ["config.yml", "args.yml", "run.yml", "observation_statistics.json"])
+def test_a_file_cut_short_after_a_whole_line_changes_nothing_of_the_env(name):
+    run(f"{TRAIN} -n 10 --eval-freq 10 --env-kwargs time_limit:4 normalize_steps:5")
+    whole = (file := RUN / "Scripted-v0" / name).read_bytes()
+    file.write_bytes(b"".join(whole.splitlines(keepends=True)[:2]).removesuffix(b"}"))
+    run(f"train --resume {RUN} -n 20")
+    assert np.load(RUN / "evaluations.npz")["ep_lengths"].tolist() == [[4], [4]]
+    assert file.read_bytes().replace(b": 20\n", b": 10\n") == whole.replace(b": 20\n", b": 10\n")
 
 
 @pytest.mark.parametrize(("job", "fault"), [(kills.RunJob, "kill"), (kills.StudyJob, "failing write")])

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -10,19 +11,22 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import rl_zoo3.enjoy
 import rl_zoo3.train
 import yaml
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_dreamer import Dreamer, make_env
 from sb3_dreamer.files.migrations import FORMAT_1_POLICY_KWARGS, FORMAT_1_SETTINGS
 from sb3_dreamer.zoo import register
+from sb3_dreamer.zoo.config.secrets import scrubbed
 from sb3_dreamer.zoo.runs.agents import SavedAgent
-from tests.zoo.commands import CLOCK, TINY, dry_run, forked, refusal, run
+from tests.zoo.commands import CLOCK, TINY, Clock, dry_run, forked, refusal, run
 
 RUN = Path("logs/dreamer/Clock-v0_1")
 
@@ -67,7 +71,10 @@ def test_a_continued_agent_finds_its_env_and_the_replay_of_the_same_task(agent, 
 
 
 def test_an_agent_that_a_script_has_saved_gets_its_own_preprocessing():
-    env = VecNormalize(DummyVecEnv([lambda: make_env("Clock-v0", action_repeat=2, normalize_steps=7)]))
+    env = DummyVecEnv([lambda: make_env("Clock-v0", action_repeat=2, normalize_steps=7)])
+    Dreamer("MlpPolicy", VecFrameStack(VecNormalize(env), 2), size="tiny").save("lossy")
+    assert "could not keep" in refusal("evaluate lossy.zip --env Clock-v0")
+    env = VecNormalize(VecFrameStack(env, 2))
     (model := Dreamer("MlpPolicy", env, size="tiny", seed=0).learn(12)).save("mine")
     env.training = env.norm_reward = False
     expected = evaluate_policy(model, env, 1, warn=False)[0]
@@ -140,6 +147,26 @@ def test_a_secret_is_stored_nowhere_and_the_run_resumes(flags, monkeypatch):
         assert "SB3_DREAMER_ENV_KWARGS_API_KEY'] is never stored" in refusal(f"train --resume {RUN}")
     output += run(f"train --resume {RUN} -n 12 {flags if 'api_key:hunter2' in flags else ''}")
     assert (holders("hunter2"), "hunter2" in output) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"), [("db_pwd:x9z", "x9z"), ("password:7391846", 7391846), (r"auth:'x9z\\y'", "x9z\\y")]
+)
+def test_a_secret_that_is_short_or_a_number_or_escaped_reaches_the_env_and_nothing_else(typed, value, monkeypatch):
+    command = ["train", "--env", "Locked-v0", "-n", "1", *TINY.split(), "--env-kwargs", typed]
+    monkeypatch.setattr("sys.orig_argv", command)
+    monkeypatch.setattr("sb3_dreamer.zoo.config.secrets.known", set())
+    monkeypatch.setitem(gym.registry, "Locked-v0", EnvSpec("Locked-v0", lambda **given: opened(given)))
+
+    def opened(given):
+        assert value in given.values()
+        return Clock()
+
+    run(shlex.join(command))
+    mark = str(value)[:7].partition("\\")[0]
+    assert [file for file in holders(mark) if not file.endswith((".zip", ".npz"))] == []  # weights may spell anything
+    assert mark not in str(SavedAgent.at(Path("logs/dreamer/Locked-v0_1/Locked-v0.zip")).notes)
+    assert mark not in scrubbed(f"It was called with {dict(key=value)}")
 
 
 def test_a_secret_reaches_no_error_and_no_study():

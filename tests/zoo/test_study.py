@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -43,14 +44,14 @@ def test_two_processes_share_a_study_in_which_one_trial_diverges():
     for worker in [start(command), start(command)]:
         finish(worker)
     assert [trial.state for trial in study.trials] == [TrialState.PRUNED] + [TrialState.COMPLETE] * 3
-    assert "finite" in study.trials[0].user_attrs["ended_by"]
+    assert re.search("finite|nan", study.trials[0].user_attrs["ended_by"])
     assert len({trial.params["ent_coef"] for trial in study.trials}) == 4, "one --seed must not give equal draws"
     assert [list(trial.intermediate_values) for trial in study.trials[1:]] == [[4, 5, 6]] * 3
     assert os.listdir("logs/dreamer") == [FOLDER.name]
 
 
 def test_a_study_resumes_and_its_trials_can_be_trained():
-    run(f"{STUDY} gamma:0.9 --n-trials 2")
+    assert "1 more trial, about 0:0" in run(f"{STUDY} gamma:0.9 --n-trials 2")
     output = run(f"{STUDY} gamma:0.9 --max-total-trials 3")
     study = queue()
     assert [trial.state for trial in study.trials] == [TrialState.COMPLETE] * 3
@@ -167,6 +168,15 @@ def test_a_second_worker_and_a_trial_get_the_studys_env_and_episodes():
     assert first.value == second.value == pytest.approx(5 * (prize(seed) + prize(seed + 1)) / 2, abs=1e-5)
     assert dry_run(f"{study} --trial-id 1")["env_kwargs"]["pay"] == 3
     assert "begun with --eval-episodes 2, not 3" in refusal(f"train {study} -optimize --eval-episodes 3")
+
+
+def test_a_trial_is_evaluated_with_the_statistics_that_it_trains_with():
+    flags = "--env-kwargs normalize_steps:9 --eval-env-kwargs length:3 --optimization-log-path trials"
+    run(f"{STUDY} --n-trials 1 --n-evaluations 1 {flags}")
+    seed = queue().user_attrs["record"]["scoring"]["evaluation_seed"]
+    run(f"evaluate trials/trial_0/best_model.zip --episodes 1 --seed {seed}")
+    row = next(csv.DictReader(Path("evaluation.csv").read_text().splitlines()))
+    assert (float(row["return"]), row["length"]) == (pytest.approx(queue().trials[0].value, abs=2e-6), "3.0")
 
 
 def test_a_study_maximises_success_and_lists_the_other_figures():

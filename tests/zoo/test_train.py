@@ -1,6 +1,8 @@
 import json
+import re
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_s
 from sb3_dreamer import Dreamer
 from sb3_dreamer.zoo.runs.folder import RunFolder
 from tests.helpers import same, weights
-from tests.zoo.commands import CLOCK, ROOT, TINY, dry_run, finish, refusal, run, start
+from tests.zoo.commands import CLOCK, ROOT, TINY, Clock, dry_run, finish, forked, refusal, run, start
 
 WALKER = "--env dm_control/walker-walk-v0"
 
@@ -36,7 +38,7 @@ def test_an_env_from_a_module_in_the_current_folder_reaches_workers_and_later_co
     Path("mine.yml").write_text("default: {policy: dmc}\nmy_env:Mine-v0: {policy: dmc, env_kwargs: {length: 7}}")
     flags = f"--env my_env:Mine-v0 -conf mine.yml -n 14 --eval-freq -1 --vec-env subproc {TINY}"
     finish(start(flags, [ROOT / "train.py"]))
-    assert "Episode Length 7" in finish(start("enjoy logs/dreamer/Mine-v0_1 -n 7 --no-render"))
+    assert "Episode Length 7" in forked("enjoy logs/dreamer/Mine-v0_1 -n 7 --no-render")[1]
 
 
 def test_env_kwargs_are_make_envs_and_reach_evaluation_too():
@@ -78,6 +80,25 @@ def test_the_settings_of_a_continued_agent_are_its_own_not_the_presets():
     Dreamer("dreamer-v1", "CartPole-v1", size="tiny", gamma=0.5).save("agent")
     settings = dry_run("-i agent.zip")
     assert (settings["gamma"], settings["free_nats"], settings["policy_kwargs"]["cell"]) == (0.5, 3, "gru")
+
+
+@pytest.mark.parametrize("flags", [TINY, "--algo sac -params learning_starts:20 batch_size:4"], ids=["dreamer", "sac"])
+def test_the_time_left_is_printed_by_the_pace_since_the_first_update(flags, monkeypatch):
+    clock, step = SimpleNamespace(now=0), Clock.step
+    seconds = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
+    for module in ("zoo.runs.logs", "runtime.stopwatch"):
+        monkeypatch.setattr(f"sb3_dreamer.{module}.time", seconds)
+
+    def slow_step(env, action):
+        clock.now += 5
+        return step(env, action)
+
+    monkeypatch.setattr(Clock, "step", slow_step)
+    output = run(f"train {CLOCK} -n 50 --eval-freq -1 --log-interval -2 {flags}")
+    lines = re.findall(r"(\d+) of 50 agent steps, about 0:(\d+):(\d+) left", output)
+    assert [60 * int(minutes) + int(rest) for _, minutes, rest in lines] == [5 * (50 - int(at)) for at, *_ in lines]
+    assert len(lines) >= 2
+    assert np.diff([int(at) for at, *_ in lines]).tolist() == [12] * (len(lines) - 1)  # a minute apart
 
 
 def test_tensorboard_gets_the_hyperparameters_and_a_video():
@@ -182,6 +203,6 @@ def test_weights_and_biases_records_an_offline_run():
     keys, config = set(), {}
     for record in wandb_records(next(Path("wandb").glob("offline-run-*/*.wandb"))):
         keys |= {item.key or "/".join(item.nested_key) for item in record.history.item}
-        config |= {item.key: json.loads(item.value_json) for item in record.config.update}
+        config |= {item.key: json.loads(item.value_json) for item in [*record.run.config.update, *record.config.update]}
     assert {"train/world_model_loss", "rollout/ep_rew_mean"} <= keys
     assert config["saved_hyperparams"]["batch_length"] == 6

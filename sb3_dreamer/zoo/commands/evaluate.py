@@ -68,11 +68,16 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _find_agents(args: argparse.Namespace) -> list[SavedAgent]:
-    """A folder that holds runs stands for them all."""
+    """A folder that holds runs stands for all those that have the agent asked for."""
     paths: list[Any] = []
     for path in args.run or [None]:
         inside = [] if not path or RunFolder.at(path) else sorted(file.parents[1] for file in path.glob("**/args.yml"))
-        paths += inside or [path]
+        which = args.load_best, args.load_checkpoint, args.load_last_checkpoint
+        ready = [each for each in inside if (run := RunFolder.at(each)) and run.model(*which).is_file()]
+        for each in inside if ready else ():
+            if each not in ready:
+                print(f"{each} has no such agent yet, and is left out.")
+        paths += ready or inside or [path]
     return list({(agent := find_agent(args, path)).file.resolve(): agent for path in paths}.values())
 
 

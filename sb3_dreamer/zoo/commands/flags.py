@@ -4,6 +4,7 @@ import argparse
 import ast
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,12 +12,13 @@ import rl_zoo3.utils
 
 from sb3_dreamer.errors import DreamerError, unknown_name
 from sb3_dreamer.zoo.config.secrets import deferred, is_deferred
-from sb3_dreamer.zoo.config.values import converted
+from sb3_dreamer.zoo.config.values import converted, evaluated, misread
 from sb3_dreamer.zoo.config.yaml_text import as_number, parse_yaml
 from sb3_dreamer.zoo.reporting import blaming
 
 # Python that uses only these names gives nothing that the user has not typed.
 _PLAIN_NAMES = {"dict", "list", "tuple", "range", "int", "float", "th", "nn", "gym", "spaces", "sb3", "RMSpropTFLike"}
+_NO_PYTHON = re.compile(r"[A-Za-z_][\w-]*|\d+(-\d+)+|\d+/\d+/\d+")  # such as min, the level 1-1, or a date
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,13 +28,14 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog=f"sb3-dreamer {command}", description=description)
 
     def flag(self, names: str, default: Any, help: str, **options: Any) -> None:
-        """Add a flag that is of its default's kind: a switch, a count, a list, or ``NAME:VALUE`` pairs for a dict."""
+        """Add a flag that is of its default's kind: a switch, a number, a list, or ``NAME:VALUE`` pairs for a dict."""
         if default is False:
             options["action"] = "store_true"
         elif default is dict:
             default, options = None, {"action": _Pairs, "nargs": "+", "metavar": "NAME:VALUE"}
-        elif default is int or type(default) is int:
-            default, options = None if default is int else default, {"type": _whole_number, "metavar": "N", **options}
+        elif default is int or type(default) in (int, float, bool):
+            default, kind = (None, int) if default is int else (default, type(default))
+            options = {"type": partial(_typed, kind), "metavar": "BOOL" if kind is bool else "N", **options}
         elif isinstance(default, list):
             options["nargs"] = "+"
         elif "choices" in options:
@@ -87,12 +90,11 @@ def _value(text: str) -> Any:
     """Evaluate Python, as the zoo does, and read anything else as YAML."""
     if (number := as_number(text)) is not None:
         return number
-    if re.fullmatch(r"[-+\d.e()]+\^[-+\d.e()^*]+|\d{1,3}(,\d{3})*,0\d+(,\d{3})*", text):
-        raise DreamerError(f"Python would misread {text}. Write a number as in 1000, 1e3 or 10**3.")
-    is_word = re.fullmatch(r"[A-Za-z_][\w-]*", text) and text != "None"  # `min` is not meant as Python
-    if not (is_word or is_deferred(text)):
+    if re.fullmatch(r"\d{1,3}(,\d{3})*,0\d+(,\d{3})*", text):
+        raise misread(text)
+    if not ((_NO_PYTHON.fullmatch(text) and text != "None") or is_deferred(text)):
         try:
-            eval(text, dict(vars(rl_zoo3.utils)))
+            evaluated(text, rl_zoo3.utils)
             return _evaluated(ast.parse(text, mode="eval").body)
         except (NameError, SyntaxError, AttributeError):
             if "(" in text:
@@ -110,12 +112,12 @@ def _evaluated(node: ast.expr) -> Any:
         case ast.List() if not any(isinstance(item, ast.Starred) for item in node.elts):
             return [_evaluated(item) for item in node.elts]
     is_plain = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} <= _PLAIN_NAMES
-    return eval(ast.unparse(node), dict(vars(rl_zoo3.utils))) if is_plain else deferred(ast.unparse(node))
+    return evaluated(ast.unparse(node), rl_zoo3.utils) if is_plain else deferred(ast.unparse(node))
 
 
-def _whole_number(text: str) -> int:
+def _typed(kind: type, text: str) -> Any:
     try:
-        return converted("it", text, int)
+        return converted("it", text, kind)
     except DreamerError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 

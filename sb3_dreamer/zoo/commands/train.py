@@ -46,12 +46,10 @@ def parser() -> Parser:
     flag("-uuid --uuid", False, "Add a random suffix to the run folder's name")
     flag("--save-freq", -1, "Agent steps between saved agents that are all kept, each with a checkpoint")
     flag("--save-replay-buffer", False, "Save replay_buffer.pkl at the end")
-    flag(
-        "--checkpoint-seconds", 300.0, "Seconds between checkpoints; negative for none at all", type=float, metavar="S"
-    )
+    flag("--checkpoint-seconds", 300.0, "Seconds between checkpoints; negative for none at all", metavar="S")
     flag("--resume", None, "Go on with a run of Dreamer from its newest checkpoint. -n sets a new total", metavar="RUN")
     flag("-i --trained-agent", "", "A saved agent's .zip, to train for -n more steps in a new run, as its own run did")
-    flag("--truncate-last-trajectory", True, "With -i, end the last episode in replay", type=bool)
+    flag("--truncate-last-trajectory", True, "With -i, end the last episode in replay")
 
     flag("--eval-freq", int, "Agent steps between evaluations; negative for none (default: a tenth, 1000 to 25000)")
     flag("--eval-episodes", 5, "Episodes in an evaluation (default: 5)")
@@ -90,12 +88,10 @@ def run(flags: argparse.Namespace) -> None:
     """Print the settings, tune, or train once for each seed."""
     ranks, storage = Ranks.current(), Storage(flags)
     _check_flags(flags, ranks)
-    for seed in flags.seed or [-1]:
+    for count, seed in enumerate(seeds := flags.seed or [-1], 1):
         args = copy.deepcopy(flags)
-        args.seed, args.storage = (
-            ranks.collect(seed if seed >= 0 else random.SystemRandom().randrange(2**31))[0],
-            storage.shown,
-        )
+        args.seed = ranks.collect(seed if seed >= 0 else random.SystemRandom().randrange(2**31))[0]
+        args.storage = storage.shown
         experiment, earlier = plan_resumed(args) if args.resume else plan(args, storage)
         if ranks.size > 1 and experiment.algo != "dreamer":
             raise DreamerError(f"Only Dreamer trains across ranks. Run {experiment.algo} without torchrun.")
@@ -109,7 +105,7 @@ def run(flags: argparse.Namespace) -> None:
         with ExitStack() as quiet:
             if not ranks.leads:
                 quiet.enter_context(redirect_stdout(quiet.enter_context(open(os.devnull, "w"))))
-            Training(args, experiment, earlier).train()
+            Training(args, experiment, earlier).train(more_follow=count < len(seeds))
 
 
 def _rehearse(args: argparse.Namespace, experiment: Experiment, earlier: SavedAgent | None) -> tuple[str, dict]:

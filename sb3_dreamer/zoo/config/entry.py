@@ -18,8 +18,8 @@ from sb3_dreamer.config.validation import Number
 from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.errors import DreamerError, unknown_name
 from sb3_dreamer.zoo.config.secrets import concealed, is_deferred, revealed
-from sb3_dreamer.zoo.config.values import converted, parameter_types
-from sb3_dreamer.zoo.config.yaml_text import Placed, as_number, unplaced
+from sb3_dreamer.zoo.config.values import converted, evaluated, parameter_types
+from sb3_dreamer.zoo.config.yaml_text import MaybeThousands, Placed, as_number, unplaced
 from sb3_dreamer.zoo.reporting import blaming
 
 _Classes = str | type | list | dict | None
@@ -44,6 +44,7 @@ _MAY_HOLD_SECRETS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "callback")
 _FLAGS = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
 _PYTHON_TEXT = ("policy_kwargs", "replay_buffer_kwargs", "normalize", "monitor_kwargs")
 _IMPORT_PATH = re.compile(r".+\.[^\W\d]\w*")
+_MISTYPED_NUMBER = re.compile(r"\d+\.\d\d0|[-\d.]+([,^ ][-\d.]+)+")
 _SCHEDULED = re.compile(r"(\w+_)?learning_rate|clip_range(_vf)?|delta_std|exploration_noise")
 
 
@@ -108,7 +109,7 @@ def checked_env_kwargs(mapping: Placed, env_id: str) -> dict[str, Any]:
         with blaming(mapping.places[key]):
             if key in ours or _gives_no_secret(value):
                 value = revealed(value, False)  # the run must keep the value that it had
-            if key in ours or (key in types and not is_deferred(value) and _fits(value, types[key])):
+            if key in ours or (key in types and not is_deferred(value) and _is_meant_as(value, types[key])):
                 value = converted(key, value, types[key])
             elif key not in types and isinstance(value, str) and (number := as_number(value)) is not None:
                 value = number
@@ -129,7 +130,7 @@ def _real(key: str, value: Any) -> Any:
     if isinstance(value, str) and (_names_class(key) or (key == "policy" and _IMPORT_PATH.fullmatch(value))):
         is_zoos = value.partition(".")[0] in ("nn", "th") or "(" in value or "." not in value
         with blaming(key):
-            return _evaluated(value) if is_zoos else get_class_by_name(value)
+            return evaluated(value, rl_zoo3.exp_manager) if is_zoos else get_class_by_name(value)
     return tuple(value) if key == "train_freq" and isinstance(value, list) else value
 
 
@@ -137,14 +138,17 @@ def _names_class(key: Any) -> bool:
     return str(key).endswith(("_class", "activation_fn"))
 
 
-def _evaluated(code: str) -> Any:
-    return eval(code.strip(), dict(vars(rl_zoo3.exp_manager)))
-
-
 def _gives_no_secret(value: Any) -> bool:
     with suppress(DreamerError):  # building the env will say what is missing
         return is_deferred(value) and isinstance(revealed(value, False), bool | float)
     return False
+
+
+def _is_meant_as(value: Any, annotation: Any) -> bool:
+    """A mistyped number is meant as a number too, so that it is refused and not handed to the env."""
+    text = f"{value:.3f}" if isinstance(value, MaybeThousands) else value
+    is_mistyped = isinstance(text, str) and _MISTYPED_NUMBER.fullmatch(text)
+    return _fits(1 if is_mistyped else value, annotation)
 
 
 def _fits(value: Any, annotation: Any) -> bool:
@@ -171,7 +175,7 @@ def _checked_value(key: Any, value: Any, types: Mapping[str, Any], algo: str) ->
         if _names_class(key):
             return value
         if key in _PYTHON_TEXT and re.search(r"[({]", value):
-            value = _evaluated(value)
+            value = evaluated(value, rl_zoo3.exp_manager)
     if value is None and key not in ("policy", "n_timesteps", "n_envs") and algo == "dreamer":
         return None
     value = converted(key, value, types[key])

@@ -34,7 +34,7 @@ def read_entry(config: str | None, algo: str, env_id: str) -> Placed:
     source = config or str((SHIPPED if (SHIPPED / f"{algo}.yml").exists() else ZOOS) / f"{algo}.yml")
     entries = _read_entries(source)
     if config:
-        _refuse_strays(entries, entry_types(algo))
+        _refuse_strays(entries, entry_types(algo), env_id)
     key = _choose_key(entries, env_id, source, is_users=config is not None)
     if not isinstance(entries[key], Mapping):
         raise DreamerError(f"{entries.places[key]}: the entry {key!r} must be indented `name: value` lines.")
@@ -71,9 +71,11 @@ def _existing(path: Path) -> Path:
     return path
 
 
-def _refuse_strays(entries: Placed, settings: Collection[str]) -> None:
-    """Refuse a setting that stands among the env ids, where no entry would ever read it. An anchor may stand there."""
+def _refuse_strays(entries: Placed, settings: Collection[str], env_id: str) -> None:
+    """Refuse what its indentation hides: an entry inside another, or a setting with no anchor among the env ids."""
     for key, value in entries.items():
+        if isinstance(value, Placed) and env_id in value:
+            raise DreamerError(f"{value.places[env_id]}: the entry {env_id!r} is indented under {key!r}. Unindent it.")
         is_stray = str(key).strip() in settings or not isinstance(value, Mapping | None)
         if is_stray and key not in entries.anchored:
             raise DreamerError(

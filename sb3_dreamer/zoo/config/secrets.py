@@ -7,6 +7,7 @@ when the env, the wrapper or the callback is built, and what it gives is struck 
 import os
 import re
 from typing import Any
+from urllib.parse import quote
 
 import rl_zoo3.utils
 
@@ -17,10 +18,12 @@ from sb3_dreamer.zoo.reporting import one_line
 OWN_VARIABLES = "SB3_DREAMER_"  # the start of their names
 _DEFERRED = re.compile(r"\$\((.+)\)|(os\.(?:environ|getenv)\b.+)", re.DOTALL)
 _SECRET_NAME = re.compile(
-    r"(api|access|secret|private|licen[cs]e|auth)[_-]?key|(?<![a-z])token$|secret|passw|credential|authorization", re.I
+    r"(api|access|secret|private|licen[cs]e|auth)[_-]?key|(?<![a-z])token$|secret|passw|passphrase|_pwd|credential"
+    r"|authorization|_auth$",
+    re.I,
 )
 _SECRET_IN_URL = re.compile(r"://[^/]*:.*@|[?&]\w*(password|token|key)=", re.I)
-_SHORTEST = 4  # striking out anything shorter would garble every message
+_SHORTEST = 4  # anything shorter is struck out only where it stands as a value, or it would garble every message
 
 known: set[str] = set()
 
@@ -42,7 +45,7 @@ def revealed(value: Any, are_secrets: bool = True) -> Any:
         result = eval(match[1] or match[2], dict(vars(rl_zoo3.utils)))
     except Exception as error:  # it is the user's code
         raise DreamerError(f"{value} is never stored, so it must be set for each command. {one_line(error)}") from error
-    if are_secrets:
+    if are_secrets and (isinstance(result, str | bytes) or len(str(result)) >= _SHORTEST):
         known.add(result.decode(errors="replace") if isinstance(result, bytes) else str(result))
     return result
 
@@ -60,6 +63,8 @@ def concealed(value: Any, name: str) -> Any:
         return mapping
     if type(value) in (list, tuple):
         return type(value)(concealed(item, f"{name}{index}") for index, item in enumerate(value))
+    if type(value) is int and value >= 1000 and _SECRET_NAME.search(name) and not name.endswith("token"):
+        return deferred(f"int({concealed(str(value), name)})")
     if not isinstance(value, str) or not value or is_deferred(value):
         return value
     holders = sorted(variable for variable, held in os.environ.items() if held == value)
@@ -75,6 +80,8 @@ def concealed(value: Any, name: str) -> Any:
 
 def scrubbed(text: str) -> str:
     """Strike out every secret that this process has met."""
-    for secret in sorted(known, key=len, reverse=True):
-        text = text.replace(secret, "***") if len(secret) >= _SHORTEST else text
+    forms = {form for each in known for form in (each, each.strip(), repr(each)[1:-1], quote(each, safe="")) if form}
+    for form in sorted(forms, key=len, reverse=True):
+        pattern = re.escape(form) if len(form) >= _SHORTEST else rf"(?<=[:='\"]){re.escape(form)}(?![\w.:])"
+        text = re.sub(pattern, "***", text)
     return text

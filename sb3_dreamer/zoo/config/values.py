@@ -1,5 +1,6 @@
 """Turning what the user typed into the type that a parameter is annotated with."""
 
+import ast
 import types
 import typing
 from collections.abc import Callable
@@ -58,6 +59,18 @@ def converted(name: str, value: Any, annotation: Any) -> Any:
     if isinstance(value, str) and choices and len(words) == len(choices):
         raise DreamerError(unknown_name(name, value, map(str, choices)))
     raise DreamerError(f"{name} must be {' or '.join(words) or 'a Python object'}, not {value!r:.100}.")
+
+
+def evaluated(code: str, module: types.ModuleType) -> Any:
+    """Evaluate Python with the names of one of RL Zoo's modules, as the zoo does."""
+    if any(isinstance(node, ast.BitXor) for node in ast.walk(ast.parse(code.strip(), mode="eval"))):
+        raise misread(code)
+    return eval(code.strip(), dict(vars(module)))
+
+
+def misread(code: str) -> DreamerError:
+    """Give the error for a number that Python takes for another."""
+    return DreamerError(f"Python would misread {code}. Write a number as in 1000, 1e3 or 10**3.")
 
 
 def _parameters(function: Callable[..., Any]) -> list[Parameter]:

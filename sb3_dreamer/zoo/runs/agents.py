@@ -24,6 +24,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.files.archives import opened_archive, read_json
+from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.runtime.interruptions import interruptible, uninterruptible
 from sb3_dreamer.zoo.config.entry import constructor_arguments
 from sb3_dreamer.zoo.config.experiment import Experiment
@@ -82,8 +83,8 @@ def learn(
 
 
 def is_finite(model: BaseAlgorithm) -> bool:
-    """Tell whether all the agent's weights are numbers."""
-    return all(weight.isfinite().all() for weight in model.policy.parameters())
+    """Tell whether all the agent's weights are numbers, and small enough for their products to be."""
+    return all(weight.square().isfinite().all() for weight in model.policy.parameters())
 
 
 def statistics_of(model: BaseAlgorithm) -> dict[str, bytes]:
@@ -149,7 +150,14 @@ class SavedAgent:
     def env_entry(self) -> dict[str, Any]:
         """Give what a Dreamer itself knows of its env, as keys of an entry."""
         kept = self.data.get("_preprocessing") or {}
-        entry = {"env_kwargs": kept.get("options", {}) | ({"normalize_steps": 1} if kept.get("statistics") else {})}
+        options = kept.get("options", {}) | ({"normalize_steps": 1} if kept.get("statistics") else {})
+        entry: dict[str, Any] = {"env_kwargs": options}
+        if count := kept.get("vec_frame_stack"):  # beneath any VecNormalize, unlike the key frame_stack
+            entry["vec_env_wrapper"] = [{"stable_baselines3.common.vec_env.VecFrameStack": {"n_stack": count}}]
+        if self.data.get("_saw_normalized") and not kept.get("vec_normalize"):
+            raise DreamerError(
+                f"{self.file} has learnt under a VecNormalize that it could not keep. Load it in Python."
+            )
         if described := kept.get("vec_normalize"):
             keys = [name.partition(".")[2] for name in described if "." in name]
             entry["normalize"] = described["arguments"] | {"norm_obs_keys": keys or None}
@@ -158,9 +166,13 @@ class SavedAgent:
     def copy_observation_statistics(self, path: Path) -> None:
         """Write what ``normalize_steps`` measured for the agent, if anything. Measuring again might give others."""
         if measured := (self.data.get("_preprocessing") or {}).get("statistics"):
-            path.write_text(json.dumps(measured))
+            content = json.dumps(measured).encode()
         elif self.run and self.run.statistics.exists():
-            path.write_bytes(self.run.statistics.read_bytes())
+            content = self.run.statistics.read_bytes()
+        else:
+            return
+        with replacing(path) as file:
+            file.write(content)
 
     def statistics(self) -> Any:
         """Give the ``VecNormalize`` of the agent's own moment or, in format 1, the nearest that there is."""

@@ -3,6 +3,7 @@
 import itertools
 import re
 import shutil
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -113,7 +114,9 @@ class RunFolder:
             agents = [*self.path.glob("*.zip"), *self.checkpoints.glob("*/agent.zip")]
             for agent in sorted(agents, key=lambda path: -path.stat().st_mtime):
                 with suppress(DreamerError, zipfile.BadZipFile), zipfile.ZipFile(agent) as archive:
-                    return Record.read(zipfile.Path(archive, IN_AGENT))
+                    record = Record.read(zipfile.Path(archive, IN_AGENT))
+                    warnings.warn(f"The run's record is taken from {agent}. {error}", stacklevel=1)
+                    return record
             raise DreamerError(f"{self.details} holds no whole record of the run: {error}") from error
 
     def settings(self) -> dict[str, Any]:

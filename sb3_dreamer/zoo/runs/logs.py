@@ -1,21 +1,27 @@
 """A run's log: on the console, in TensorBoard and in Weights & Biases."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import stable_baselines3
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HParam, HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[attr-defined]
 
 from sb3_dreamer.files.backlog import GrowingFile
+from sb3_dreamer.runtime.stopwatch import Stopwatch
 from sb3_dreamer.zoo.config.resolved import flattened, plain
 from sb3_dreamer.zoo.config.secrets import scrubbed
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.runs.record import Record
+
+_FIRST_ESTIMATE, _BETWEEN_ESTIMATES = 10, 60  # seconds
 
 
 def open_log(folder: Path, board: Path | None, verbose: int, settings: Mapping[str, Any], step: int) -> Logger:
@@ -38,6 +44,23 @@ def open_log(folder: Path, board: Path | None, verbose: int, settings: Mapping[s
     else:
         writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
     return Logger(str(board), [*outputs, output])
+
+
+class TimeLeft(BaseCallback):
+    """Prints now and then how long the run will take, by its pace since the first update."""
+
+    def _on_training_start(self) -> None:
+        self._updates, self._pace, self._due = self.model._n_updates, Stopwatch(), math.inf
+
+    def _on_step(self) -> bool:
+        total = self.model._total_timesteps
+        if self._due == math.inf and self.model._n_updates > self._updates:
+            self._pace.note_training(self.num_timesteps)
+            self._due = time.monotonic() + _FIRST_ESTIMATE
+        if time.monotonic() >= self._due and (left := self._pace.seconds_left(self.num_timesteps, total)):
+            self._due = time.monotonic() + _BETWEEN_ESTIMATES
+            print(f"{self.num_timesteps:,} of {total:,} agent steps, about {timedelta(seconds=round(left))} left")
+        return True
 
 
 @contextmanager

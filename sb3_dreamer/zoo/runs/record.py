@@ -25,6 +25,7 @@ from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.runs.envs import import_packages
 
 FORMAT = 2
+_END = b"# End of the record\n"  # half of a YAML file is valid too, and would describe another env
 _FACTS = {"format_version": 1, "frames_per_step": 1, "first_step": 0, "continues": None, "tensorboard": None}
 
 
@@ -53,10 +54,15 @@ class Record:
     def read(cls, folder: Traversable) -> Self:
         """Read a record of any format, or what the zoo's own script leaves."""
         parts: list[dict[str, Any]] = []
+        has_end = {}
         for file in (folder / "run.yml", folder / "args.yml", folder / "config.yml"):
-            with blaming(str(file)):  # the zoo writes Python tags
-                parts.append(dict(yaml.unsafe_load(file.read_bytes())) if file.is_file() or parts else {})
+            with blaming(str(file)):
+                text = file.read_bytes() if file.is_file() or parts else b"{}"
+                parts.append(dict(yaml.unsafe_load(text)))  # the zoo writes Python tags
             refuse_newer(folder, parts[0].get("format_version", 0), FORMAT)
+            has_end[file.name] = _END.strip() in text
+        if parts[0].get("format_version") != 1 and any(has_end.values()) and not all(has_end.values()):
+            raise DreamerError(f"{min(has_end, key=has_end.__getitem__)} is cut short or missing.")
         facts, flags, entry = parts
         if "dry_run" not in flags:  # the zoo's script wrote it
             entry = {"make_env": False, **entry, "env_kwargs": flags.get("env_kwargs") or entry.get("env_kwargs", {})}
@@ -65,14 +71,18 @@ class Record:
 
     def files(self) -> dict[str, bytes]:
         """Give the files, ending with the one by which a folder is recognised."""
-        return {"config.yml": _dump(self.entry), "run.yml": to_yaml(self.facts).encode(), "args.yml": _dump(self.flags)}
+        texts = {
+            "config.yml": _dump(self.entry),
+            "run.yml": to_yaml(self.facts).encode(),
+            "args.yml": _dump(self.flags),
+        }
+        return {name: text + _END for name, text in texts.items()}
 
     def described(self) -> Experiment:
         """Give the experiment, good for comparing with others. Nothing is imported."""
         flags = self.flags
-        return Experiment(
-            flags["algo"], flags["env"], self.entry, flags["gym_packages"], flags["eval_env_kwargs"] or {}
-        )
+        packages, eval_env_kwargs = flags["gym_packages"], flags["eval_env_kwargs"] or {}
+        return Experiment(flags["algo"], flags["env"], self.entry, packages, eval_env_kwargs)
 
     def experiment(self, packages: list[str]) -> Experiment:
         """Give the experiment, ready to be built. ``packages`` are imported besides its own."""
@@ -83,9 +93,8 @@ class Record:
             with suppress(DreamerError):  # a secret that stood in the config is found there again
                 checked(read_entry(config, own.algo, env_id), own.algo, env_id)
         entry = checked(Placed(own.entry, "the run's config.yml"), own.algo, env_id)
-        return Experiment(
-            own.algo, env_id, entry, packages, unplaced(concealed(own.eval_env_kwargs, "eval_env_kwargs"))
-        )
+        eval_env_kwargs = unplaced(concealed(own.eval_env_kwargs, "eval_env_kwargs"))
+        return Experiment(own.algo, env_id, entry, packages, eval_env_kwargs)
 
 
 class _Pickled:

@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -43,7 +44,7 @@ from sb3_dreamer.zoo.runs.envs import build_envs
 from sb3_dreamer.zoo.runs.evaluation import Evaluator, evaluation_seed
 from sb3_dreamer.zoo.runs.folder import RunFolder
 from sb3_dreamer.zoo.runs.keeper import Keeper, Progress
-from sb3_dreamer.zoo.runs.logs import open_log, tracked
+from sb3_dreamer.zoo.runs.logs import TimeLeft, open_log, tracked
 from sb3_dreamer.zoo.runs.record import Record
 
 
@@ -66,8 +67,11 @@ class Training:
         self._keeper: Keeper | None = None
         self._saving = threading.Lock()
 
-    def train(self) -> None:
-        """Train for what remains of the budget, and save however that ends. Raise unless the run has finished."""
+    def train(self, more_follow: bool = False) -> None:
+        """Train for what remains of the budget, and save however that ends. Raise unless the run has finished.
+
+        :param more_follow: Also raise for a signal that came too late to stop this run
+        """
         args = self._args
         with deferred_signals(self._rescue), ExitStack() as self._held:
             self._held.push(lambda _, error, __: close_promptly(self._envs, exit_status(error)))
@@ -85,6 +89,9 @@ class Training:
                     raise  # a second Ctrl-C abandons the save
                 self._stop(error, callbacks)
             self._save(has_finished=True)
+            self._held.close()
+            if more_follow and (number := pending_signal()) is not None:
+                raise Interrupted(number)
 
     def _open_folder(self, removed_on_failure: ExitStack) -> None:
         """The record goes in before anything is built, so that even an early kill can be resumed."""
@@ -103,6 +110,9 @@ class Training:
                 self._write(run, {"command.txt": scrubbed(shlex.join(map(scrubbed, sys.orig_argv))).encode()})
             if self._earlier:
                 self._earlier.copy_observation_statistics(run.statistics)
+            for checkpoint in Checkpoints(run.checkpoints).all()[::-1]:  # the run's own file may be damaged or gone
+                with suppress(DreamerError, OSError):
+                    SavedAgent.at(checkpoint / "agent.zip").copy_observation_statistics(run.statistics)
         self._run = self._ranks.collect(run)[0]  # type: ignore[assignment]
         if not self._run.details.is_dir():
             raise DreamerError(f"Rank {self._ranks.rank} cannot see {self._run.path}. Share the --log-folder.")
@@ -123,16 +133,15 @@ class Training:
             return model, Progress(model.num_timesteps, model.num_timesteps + experiment.entry["n_timesteps"])
 
         model, state = self._checkpoints.load(env, **flags)
-        start, budget = (
-            Progress(**state),
-            args.n_timesteps if args.n_timesteps > 0 else run.record().facts.get("budget"),
-        )
-        start = replace(start, last_step=start.first_step + budget) if budget else start
+        start = Progress(**state)
+        if budget := max(args.n_timesteps, 0) or run.record().facts.get("budget"):
+            start = replace(start, last_step=start.first_step + budget)
         if args.n_timesteps > 0 and start.last_step < model.num_timesteps:
             taken = model.num_timesteps - start.first_step
             raise DreamerError(f"With --resume, -n is the run's total, and it has taken {taken:,} steps already.")
         if self._ranks.leads:
             self._protect_later_agent(model.num_timesteps, start.last_step)
+        env.env_method("set_wrapper_attr", "t_start", time.time() - start.seconds, force=False)
         # Or every resume would begin with the same episodes.
         env.seed(self._ranks.own_seed((args.seed + model.num_timesteps) % 2**31, env.num_envs))
         return model, start
@@ -143,9 +152,8 @@ class Training:
         if isinstance(model, Dreamer) and earlier.run and self._has_same_task(earlier):
             checkpoints = Checkpoints(earlier.run.checkpoints, self._ranks)
             times = [path.stat().st_mtime for path in checkpoints.all()]
-            if not (saved.exists() and saved.stat().st_mtime >= max(times, default=0)) and checkpoints.lend_replay(
-                model
-            ):
+            is_newer = saved.exists() and saved.stat().st_mtime >= max(times, default=0)
+            if not is_newer and checkpoints.lend_replay(model):
                 return print(f"Loaded {model.replay_buffer.size():,} rows of replay from {checkpoints.folder}")
         if hasattr(model, "load_replay_buffer") and saved.exists():
             model.load_replay_buffer(saved, truncate_last_traj=self._args.truncate_last_trajectory)
@@ -187,13 +195,9 @@ class Training:
                         render_frame(env)
                 callbacks.append(video := VideoCallback(env, every, deterministic=deterministic))
                 video.n_calls = (model.num_timesteps - start.first_step) // steps_at_once
-            callbacks += [ProgressBar()] * args.progress
+            callbacks += [ProgressBar()] if args.progress else [TimeLeft()] if args.verbose else []
             notes = self._complete_record(model, start, board)
-            settings = {
-                "algo": experiment.algo,
-                "seed": args.seed,
-                **resolved(experiment.entry, experiment.algo, model),
-            }
+            settings = {"algo": experiment.algo, "seed": args.seed} | resolved(experiment.entry, experiment.algo, model)
             model.set_logger(open_log(run.path, board, args.verbose, settings, model.num_timesteps))
             self._held.callback(model.logger.close)
         self._keeper = Keeper(args, run, start, notes, self._checkpoints, evaluate)
@@ -224,10 +228,8 @@ class Training:
         record.facts["tensorboard"] = board and os.path.relpath(board, run.path)
         if earlier and earlier.run and earlier.run.path.resolve().parent == run.path.resolve().parent:
             record.facts["continues"] = earlier.run.path.resolve().name
-        self._record, self._experiment = (
-            record,
-            replace(self._experiment, entry=self._experiment.entry | {"n_timesteps": budget}),
-        )
+        self._record = record
+        self._experiment = replace(self._experiment, entry=self._experiment.entry | {"n_timesteps": budget})
         return self._write(run, {"settings.yml": settings_text(self._experiment, model).encode()})
 
     def _write(self, run: RunFolder, more: dict[str, bytes]) -> dict[str, bytes]:
@@ -251,8 +253,6 @@ class Training:
             self._save(has_finished=False)
         if (number := pending_signal()) is not None:  # it may have reached the env's workers first
             raise Interrupted(number) from error
-        if isinstance(error, SystemExit):
-            raise DreamerError(f"The env or a callback called sys.exit({error.code!r}).") from error
         if isinstance(error, EOFError | ConnectionError) and self._args.vec_env == "subproc":
             raise DreamerError("An env's worker process died. If it raised an error, that is printed above.") from error
         raise error
@@ -273,10 +273,10 @@ class Training:
             if agents.is_finite(model):  # or the last checkpoint is worth more
                 keeper.save_checkpoint(keep_previous=not has_finished)
             keeper.save_agent("last agent", run.model())
+            if keeper.backlog.waiting:
+                raise DreamerError(f"Not all could be written in {run.path}. {_put_elsewhere(keeper.backlog)}")
             if self._args.save_replay_buffer and hasattr(model, "save_replay_buffer"):
                 model.save_replay_buffer(run.path / "replay_buffer.pkl")
-        if keeper.backlog.waiting:
-            raise DreamerError(f"Not all could be written in {run.path}. {_put_elsewhere(keeper.backlog)}")
         print(f"To load the agent: {type(model).__name__}.load({str(run.model())!r})")
         if has_finished:
             print(f"To judge it: {shell_command('sb3-dreamer', 'evaluate', str(run.path))}")

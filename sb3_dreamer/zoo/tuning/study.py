@@ -8,6 +8,7 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -63,17 +64,14 @@ class _Worker:
             direction="maximize",
             load_if_exists=True,
         )
-        scoring = {name: getattr(args, name) for name in _SCORING} | {"evaluation_seed": evaluation_seed(args.seed)}
+        # No worker's own seed has a say in the episodes, since two may begin the study at the same moment.
+        scoring = {name: getattr(args, name) for name in _SCORING} | {"evaluation_seed": evaluation_seed(0)}
         record = StudyRecord(experiment, plain(settings), sorted(args.hyperparams or {}), scoring)
         if "record" not in study.user_attrs:
-            earlier = StudyRecord.of(study)
-            begun = earlier and replace(
-                earlier,
-                scoring=scoring | earlier.scoring,
-                experiment=replace(experiment, entry=earlier.experiment.entry),
-            )
-            self._agree(record, begun or record)
-            study.set_user_attr("record", (begun or record).as_json())
+            begun = StudyRecord.of(study) or record  # format 1 kept only a part
+            filled = replace(experiment, entry=begun.experiment.entry)
+            begun = replace(begun, scoring=scoring | begun.scoring, experiment=filled)
+            study.set_user_attr("record", self._agree(record, begun).as_json())
         self._record = self._agree(record, StudyRecord.of(study) or record)
         vars(args).update(self._record.scoring)
         self._experiment = replace(experiment, entry=dict(completed(experiment.entry, self._record.settings)))
@@ -96,15 +94,18 @@ class _Worker:
 
     def work(self) -> None:
         """Keep ``--n-jobs`` trials running, and leave none running however that ends."""
-        args, started = self._args, 0
+        args, started, began = self._args, 0, time.monotonic()
         self._fail_abandoned_trials()
         try:
             while pending_signal() is None:
                 if args.max_total_trials is None:
-                    wants_more = started < args.n_trials
+                    wanted = args.n_trials - started
                 else:
-                    wants_more = len(self._study.get_trials(deepcopy=False, states=_COUNTED)) < args.max_total_trials
-                if wants_more and len(self._running) < args.n_jobs:
+                    wanted = args.max_total_trials - len(self._study.get_trials(deepcopy=False, states=_COUNTED))
+                if wanted > 0 and len(self._running) < args.n_jobs:
+                    if started >= args.n_jobs and args.verbose:
+                        left = timedelta(seconds=round((time.monotonic() - began) / started * wanted))
+                        print(f"{wanted} more trial{'s' * (wanted > 1)}, about {left} left", flush=True)
                     self._start()
                     started += 1
                 elif not self._running:
@@ -117,15 +118,8 @@ class _Worker:
             best = self._write_results()
         if best is not None:
             print(f"Trial {best.number} of {len(self._study.trials)} is the best, with {best.value:.2f}.")
-            experiment = self._experiment
-            flags = [
-                "--algo",
-                experiment.algo,
-                "--env",
-                experiment.env_id,
-                "--conf-file",
-                str(self._folder / "best.yml"),
-            ]
+            experiment, file = self._experiment, str(self._folder / "best.yml")
+            flags = ["--algo", experiment.algo, "--env", experiment.env_id, "--conf-file", file]
             flags += ["--gym-packages", *experiment.packages] if experiment.packages else []
             print(f"To train with its settings: {shell_command('sb3-dreamer', 'train', *flags)}")
         if (number := pending_signal()) is not None:
@@ -238,11 +232,8 @@ def _see_off(processes: list[Any]) -> None:
 
 def _identity(process: psutil.Process) -> list[Any]:
     """A process id alone may have been given out again."""
-    return [
-        socket.gethostname(),
-        process.pid,
-        process.status() != psutil.STATUS_ZOMBIE and round(process.create_time()),
-    ]
+    is_alive = process.status() != psutil.STATUS_ZOMBIE
+    return [socket.gethostname(), process.pid, is_alive and round(process.create_time())]
 
 
 def _sampler(args: argparse.Namespace, number: int) -> optuna.samplers.BaseSampler:
@@ -260,8 +251,6 @@ def _pruner(args: argparse.Namespace, untrained: int) -> optuna.pruners.BasePrun
     if args.pruner == "median":
         startup = min(args.n_startup_trials, _TRIALS_BEFORE_PRUNING)
         return optuna.pruners.MedianPruner(startup, n_warmup_steps=args.n_evaluations // 3)
-    return (
-        optuna.pruners.SuccessiveHalvingPruner(untrained + 1)
-        if args.pruner == "halving"
-        else optuna.pruners.NopPruner()
-    )
+    if args.pruner == "halving":
+        return optuna.pruners.SuccessiveHalvingPruner(untrained + 1)
+    return optuna.pruners.NopPruner()

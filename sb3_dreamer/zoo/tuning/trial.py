@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from contextlib import redirect_stdout, suppress
@@ -96,19 +97,14 @@ class _Trial(BaseCallback):
         args, experiment, seed = self._args, self._experiment, (self._args.seed + self._number) % 2**31
         register()
         set_random_seed(seed)
-        with interruptible():
-            for each, indices in (
-                (experiment, agents.training_indices(experiment)),
-                (experiment.in_evaluation(), None),
-            ):
-                options = {"trains": indices is not None, "vec_env": args.vec_env}
-                self.envs.append(build_envs(each, seed, indices or range(args.n_eval_envs), **options))
+        with tempfile.TemporaryDirectory() as folder, interruptible():
+            options: dict[str, Any] = {"vec_env": args.vec_env, "statistics_file": Path(folder, "statistics.json")}
+            self.envs.append(build_envs(experiment, seed, agents.training_indices(experiment), trains=True, **options))
+            self.envs.append(build_envs(experiment.in_evaluation(), seed, range(args.n_eval_envs), **options))
             self.model = model = agents.make_agent(experiment, self.envs[0], seed=seed, device=args.device)
         model.set_logger(open_log(Path(), None, args.verbose > 1, {}, 0))
-        build, callbacks = (
-            partial(build_envs, experiment, seed, trains=True),
-            [*agents.users_callbacks(experiment), self],
-        )
+        build = partial(build_envs, experiment, seed, trains=True)
+        callbacks = [*agents.users_callbacks(experiment), self]
         agents.learn(model, experiment, experiment.entry["n_timesteps"], build, callback=callbacks)
         if self._goes_on:
             with interruptible():
