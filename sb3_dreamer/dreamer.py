@@ -5,7 +5,6 @@ import inspect
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -22,38 +21,33 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.collection.masks import chosen_masking
 from sb3_dreamer.collection.preprocessing import (
-    Preprocessing,
     describe_preprocessing,
-    describe_vec_normalize,
     rebuilt_env,
-    warn_of_other_preprocessing,
 )
 from sb3_dreamer.collection.vec_env import as_vec_env, describe_task
 from sb3_dreamer.config.architecture import Exploration, Representation
-from sb3_dreamer.config.changes import Changes, refuse_other_networks
+from sb3_dreamer.config.changes import Changes
 from sb3_dreamer.config.presets import PRESETS
 from sb3_dreamer.config.resolve import needs_pixels, resolve, resolve_replay
 from sb3_dreamer.config.settings import Precision, Settings, ValueConvention
+from sb3_dreamer.config.user_code import USER_CODE, user_code_of, without_user_code
 from sb3_dreamer.config.validation import checked_seed
-from sb3_dreamer.dream.rollouts import Dream, Imagination
 from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.errors import DreamerError, refuse_unknown_arguments
 from sb3_dreamer.files.agent import checked_agent_file
 from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.files.migrations import AGENT_FORMAT
 from sb3_dreamer.files.names import File
-from sb3_dreamer.learning.algorithm import SequenceAlgorithm
 from sb3_dreamer.learning.trainer import Trainer
+from sb3_dreamer.model_based import ModelBasedAlgorithm
 from sb3_dreamer.policies import DreamerPolicy
-from sb3_dreamer.replay.datasets import read_episodes, write_episodes
-from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.devices import choose_device, existing_device
 from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.interruptions import uninterruptible
 from sb3_dreamer.runtime.randomness import GLOBAL_GENERATORS, SeededWeights, global_generators_kept
 
 
-class Dreamer(SequenceAlgorithm):
+class Dreamer(ModelBasedAlgorithm):
     """Dreamer: learns a world model from replay, and trains its policy in that model's imagination.
 
     Papers: https://arxiv.org/abs/1912.01603, https://arxiv.org/abs/2010.02193, https://arxiv.org/abs/2301.04104.
@@ -271,26 +265,13 @@ class Dreamer(SequenceAlgorithm):
         super().set_env(env, force_reset)
         self._adopt_preprocessing(before)
 
-    def _adopt_preprocessing(self, before: Preprocessing | None) -> None:
-        if self.env is not None:
-            self._preprocessing = describe_preprocessing(self.env)
-            warn_of_other_preprocessing(before or self._preprocessing, self._preprocessing)
-
-    def _present_preprocessing(self) -> Preprocessing | None:
-        """Only ``VecNormalize`` changes, and the env's workers may be gone by now, so they are not asked again."""
-        if self.env is None or self._preprocessing is None:
-            return self._preprocessing
-        return {**self._preprocessing, "vec_normalize": describe_vec_normalize(self.env)}
-
-    def _sees_normalized(self) -> bool:
-        return self._saw_normalized if self.env is None else bool(Normalization(self.env).normalized_keys)
-
     @staticmethod
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env, monitor_wrapper)
 
     def _setup_model(self) -> None:
         progress, self._progress = self._progress, {}
+        self.policy_kwargs |= {name: vars(self).pop(name) for name in USER_CODE if name in vars(self)}  # from a file
         if self._last_obs is not None and (len(progress["acting"][0]) != self.n_envs or not self._ranks.leads):
             self._last_obs = None
         self.seed = checked_seed(self.seed)
@@ -346,93 +327,6 @@ class Dreamer(SequenceAlgorithm):
         # The user's own may have SB3's signature.
         return policy.predict(*arguments) if action_masks is None else policy.predict(*arguments, action_masks)
 
-    def predict_values(
-        self,
-        observation: np.ndarray | dict[str, np.ndarray],
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-    ) -> np.ndarray:
-        """Give the critic's estimate of the discounted rewards that follow an observation, in their own units.
-
-        :param observation: One observation, or one for each env
-        :param state: The state that :meth:`predict` takes with this observation, or ``None`` to start afresh
-        :param episode_start: True for each env whose episode begins with this observation
-        :return: One value, or one for each env
-        """
-        return self._imagination(True, None).predict_values(observation, state, episode_start)
-
-    def encode(
-        self, observations: Any, actions: Any, *, deterministic: bool = True, seed: int | None = None
-    ) -> np.ndarray:
-        """Give the latent state at each observation of a sequence, which is read as the start of an episode.
-
-        :param observations: T + 1 observations in the env's own units, time first, or a batch of such sequences
-        :param actions: The T actions taken between them
-        :param deterministic: Take the mode of each latent
-        :param seed: Seed for the latents that are sampled otherwise
-        :return: The recurrent and stochastic states side by side, (T + 1, F) or (batch, T + 1, F)
-        """
-        return self._imagination(deterministic, seed).encode(observations, actions)
-
-    def imagine(
-        self,
-        observations: Any,
-        actions: Any = None,
-        future_actions: Any = None,
-        *,
-        horizon: int | None = None,
-        deterministic: bool = True,
-        seed: int | None = None,
-    ) -> Dream:
-        """Predict what follows a context, with no env.
-
-        :param observations: The context, as for :meth:`encode`
-        :param actions: The actions within the context; ``None`` if it is a single observation
-        :param future_actions: The actions to take from its last observation on; ``None`` for the policy's
-        :param horizon: Steps for the policy to take; ``None`` for the agent's own ``horizon``
-        :param deterministic: Take the mode of each latent, and of each of the policy's actions
-        :param seed: Seed for what is sampled otherwise
-        :return: The ``actions``, and after each the ``observations``, ``rewards``, ``continues``, ``values`` and
-            ``latents``
-        """
-        return self._imagination(deterministic, seed).imagine(observations, actions, future_actions, horizon)
-
-    def _imagination(self, deterministic: bool, seed: int | None) -> Imagination:
-        return Imagination(self.policy, self._trainer.settings, self.env, deterministic, seed)
-
-    def add_episodes(self, episodes: Any) -> Self:
-        """Add recorded episodes to replay. If any is faulty, none is added.
-
-        :param episodes: Dicts of arrays, the path of a saved replay file, or a Minari dataset; see docs/offline.md
-        :return: The agent
-        """
-        checked = read_episodes(episodes, self._replay, self._ranks.size)
-        self._end_episodes()
-        write_episodes(checked, self.replay_buffer)
-        return self
-
-    def save_replay_buffer(self, path: File) -> None:
-        """Save the rows in replay. If that fails or is killed, an earlier file at ``path`` stays whole.
-
-        :param path: A file, or its path; ``.pkl`` is added to one with no suffix, as in SB3
-        """
-        self._replay.save(self._ranks.own_file(path, "pkl"))
-
-    def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
-        """Replace replay by a saved one, from the same spaces and any number of envs.
-
-        :param path: A file from ``save_replay_buffer``, or its path
-        :param truncate_last_traj: End the saved episodes, because the envs will not continue them. ``None`` does so
-            unless the file was saved at the very step that this agent is at
-        """
-        stamp = self._replay.stamp
-        shard = self._ranks.own_file(path, "pkl")
-        self.replay_buffer.load(shard if isinstance(shard, Path) and shard.exists() else path)
-        if truncate_last_traj is None:
-            truncate_last_traj = stamp is None or stamp != self.replay_buffer.stamp
-        if truncate_last_traj or self.replay_buffer.stamp is None:  # no stamp: dealt out among other envs
-            self._end_episodes()
-
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save all that training needs but replay. If that fails or is killed, an earlier file stays whole.
 
@@ -450,34 +344,10 @@ class Dreamer(SequenceAlgorithm):
         self._preprocessing = self._present_preprocessing()
         self._saw_normalized = self._sees_normalized()
         self._progress = self._trainer.get_state() | {"replay_stamp": stamp}
+        saved = copy.copy(self)
+        vars(saved).update(user_code_of(self.policy_kwargs), policy_kwargs=without_user_code(self.policy_kwargs))
         with uninterruptible(), replacing(path, "zip") as file:  # an exception inside torch.save can abort Python
-            super().save(file, exclude, include)
-
-    def set_parameters(
-        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
-    ) -> None:
-        """Set the weights and the optimisers' state, as in SB3. If they do not fit, nothing changes.
-
-        :param load_path_or_dict: A saved agent, or what ``get_parameters`` gave
-        :param exact_match: Refuse parameters that leave something out
-        :param device: Where a file is read to
-        """
-        source: Any = load_path_or_dict
-        if not isinstance(source, dict):
-            source, saved = checked_agent_file(source)
-            if exact_match:
-                refuse_other_networks(load_path_or_dict, saved["policy_kwargs"], self.policy.architecture)
-        before: dict[str, Any] = copy.deepcopy(self.get_parameters())
-        try:
-            super().set_parameters(source, exact_match, device)
-        except (RuntimeError, ValueError) as error:
-            super().set_parameters(before)
-            if isinstance(load_path_or_dict, dict):
-                raise
-            raise DreamerError(
-                f"{load_path_or_dict} is for other networks or spaces. Nothing was changed. Open it with Dreamer.load, "
-                f"which builds the saved networks. ({str(error)[:500]})"
-            ) from error
+            super(Dreamer, saved).save(file, exclude, include)
 
     @classmethod
     def load(
@@ -498,7 +368,8 @@ class Dreamer(SequenceAlgorithm):
         :param custom_objects: Attributes to use in place of saved ones that cannot be unpickled
         :param print_system_info: Print the versions that saved the file, and the present ones
         :param force_reset: Reset the env before training. Otherwise it must be the live env of the saved agent
-        :param kwargs: Settings to change: any but the networks' shape
+        :param kwargs: Settings to change: any but the networks' shape. ``exploration``, ``action_masking`` and an
+            auxiliary loss can be added or dropped
         :return: The agent
         """
         refuse_unknown_arguments("argument", kwargs, _argument_names(cls, Dreamer))
@@ -509,9 +380,9 @@ class Dreamer(SequenceAlgorithm):
         vec_env = None if env is None else cls._wrap_env(env)
         with nullcontext() if force_reset else global_generators_kept():
             model = super().load(file, vec_env, device, custom_objects, print_system_info, force_reset, **attributes)
+            model._change_parts(*changes.other_parts(model.policy.architecture))
         model.set_random_seed(attributes.get("seed"))
         model._adopt_preprocessing(model._preprocessing)
-        changes.check_networks(model.policy.architecture)
         if changes.replay:
             model.replay_buffer_kwargs = resolve_replay(changes.replay, model.replay_buffer_kwargs)
             model._setup_replay()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 _ADVICE = {
     "net_arch": "Use width, actor_layers and critic_layers in policy_kwargs, or size",
     "activation_fn": "Use activation in policy_kwargs, such as 'relu'",
-    "features_extractor_class features_extractor_kwargs": "Use encoder_layers, conv and conv_depth in policy_kwargs",
+    "features_extractor_class features_extractor_kwargs": "Put it into policy_kwargs",
     "share_features_extractor": "Leave it out: the actor and the critic always share the world model",
     "optimizer_class optimizer_kwargs": "Use the arguments optimizer, adam_eps and weight_decay",
     "normalize_images": "Leave it out: uint8 images are always scaled, and any other Box is read as a vector",

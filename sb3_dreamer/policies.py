@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.common.utils import get_device
-from torch import Tensor
+from torch import Tensor, nn
 
 from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.errors import DreamerError
@@ -23,6 +23,7 @@ from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.models.actor_critic import ActorCritic
 from sb3_dreamer.models.mask_head import MaskHead, legality_of
 from sb3_dreamer.models.plan2explore import Plan2Explore
+from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.models.world_model import WorldModel
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.masks import MASKS, checked_masks
@@ -84,6 +85,25 @@ class DreamerPolicy(BasePolicy):
             if not (flags := int(self.actions.classes.sum())):
                 raise DreamerError(f"action_masking needs discrete actions, not {action_space}. Leave it out.")
             self.mask_head = MaskHead(self.architecture, self.world_model.rssm.feature_size, flags)
+        self.auxiliary_loss = None
+        if (loss_class := self.architecture.auxiliary_loss_class) is not None:
+            sizes = self.world_model.rssm.feature_size, self.actions.size
+            self.auxiliary_loss = loss_class(*sizes, **self.architecture.auxiliary_loss_kwargs or {})
+        self.train()
+
+    @property
+    def user_modules(self) -> list[nn.Module]:
+        """The networks that the user's classes made."""
+        encoder = self.world_model.encoder
+        found = encoder.extractor if isinstance(encoder, ExtractorEncoder) else None, self.auxiliary_loss
+        return [module for module in found if module is not None]
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode, as in PyTorch. The user's networks are in training mode only within an update."""
+        super().train(mode)
+        for module in self.user_modules:
+            module.eval()
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -205,7 +225,7 @@ class DreamerPolicy(BasePolicy):
 
     def acting_weights(self) -> list[Tensor]:
         """List the parameters and buffers that :meth:`act` reads."""
-        modules = [
+        modules: list[nn.Module] = [
             self.world_model.preprocessor,
             self.world_model.encoder,
             self.world_model.rssm,

@@ -16,7 +16,7 @@ from sb3_dreamer.zoo.cli import _COMMANDS
 # Beside those that a class inherits from SB3 or Gymnasium.
 METHODS = {
     "Dreamer": "learn learn_offline train predict predict_values encode imagine add_episodes save load "
-    "set_parameters save_replay_buffer load_replay_buffer",
+    "set_parameters save_replay_buffer load_replay_buffer load_world_model relabel_rewards",
     "DreamerPolicy": "predict",
     "SequenceReplayBuffer": "add sample size reset",
 }

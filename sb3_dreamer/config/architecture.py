@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from sb3_dreamer.config.user_code import Keywords, ModuleClass
 from sb3_dreamer.config.validation import Checked, Depth, DepthOrZero, Fraction, NonNegative, Number, Width
 from sb3_dreamer.errors import DreamerError
 
@@ -62,9 +63,16 @@ class Architecture(Checked):
     normalize_rewards: bool = False
     pad_classes: bool = False
     action_masking: bool = False
+    features_extractor_class: ModuleClass = None
+    features_extractor_kwargs: Keywords = None
+    auxiliary_loss_class: ModuleClass = None
+    auxiliary_loss_kwargs: Keywords = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for part in ("features_extractor", "auxiliary_loss"):
+            if getattr(self, f"{part}_kwargs") and not getattr(self, f"{part}_class"):
+                raise DreamerError(f"{part}_kwargs are the arguments of {part}_class. Give that too, or neither.")
         if self.latent == "categorical" and self.latent_classes < 2:
             raise DreamerError("A categorical latent with one class carries nothing. Set latent_classes to 2 or more.")
         if self.recurrent_size % BLOCKS and (self.cell == "block_gru" or self.conv == "pooled"):

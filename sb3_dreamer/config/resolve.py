@@ -1,7 +1,7 @@
 """The one place where a preset's name is read: preset < size < arguments."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from sb3_dreamer.config.architecture import Architecture
@@ -46,7 +46,7 @@ def resolve(preset_name: str | None, arguments: Mapping[str, Any], task: Task | 
         raise DreamerError("exploration_steps needs exploration='plan2explore'. Random steps are learning_starts.")
     return {
         **Settings.pick({**preset.settings, **unset, **with_one_schedule(given)}).flat(),
-        "policy_kwargs": asdict(architecture),
+        "policy_kwargs": vars(architecture).copy(),
         "replay_buffer_kwargs": resolve_replay(given.get("replay_buffer_kwargs", {}), preset.replay),
         "_preset": preset_name,
         "_budget": preset.budget,

@@ -26,6 +26,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_dreamer.collection.collector import checked_noise, reset_noise
 from sb3_dreamer.collection.masks import require_masks
 from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.config.user_code import without_user_code
 from sb3_dreamer.config.validation import Number
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.learner import UpdateRequest, UpdateResult
@@ -264,7 +265,8 @@ class SequenceAlgorithm(OffPolicyAlgorithm):
         return self.n_envs * self._ranks.size
 
     def _together(self, **facts: Any) -> AbstractContextManager[None]:
-        names = "policy_kwargs", "train_freq", "n_envs", "num_timesteps", "_n_updates"
+        names = "train_freq", "n_envs", "num_timesteps", "_n_updates"
+        facts["policy_kwargs"] = without_user_code(self.policy_kwargs)
         return self._trainer.together(lambda: facts | self._shared_settings() | {n: vars(self)[n] for n in names})
 
     def _shared_settings(self) -> dict[str, Any]:

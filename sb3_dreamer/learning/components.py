@@ -16,9 +16,11 @@ from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
 from sb3_dreamer.models.layers import frozen
 from sb3_dreamer.models.mask_head import MaskHead
 from sb3_dreamer.models.plan2explore import Plan2Explore
+from sb3_dreamer.models.user_modules import auxiliary_losses
 from sb3_dreamer.models.world_model import Replayed, WorldModel
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.spaces.masks import MASKS
+from sb3_dreamer.spaces.observations import ObservationCodec
 
 _MEMORY_USE_RATE = 0.02
 
@@ -235,6 +237,17 @@ class MemorylessActor(Component):
         self._agent.memory_use.lerp_(result.nan_to_num(0, 0, 0), _MEMORY_USE_RATE)
 
 
+class AuxiliaryLearning(Component):
+    """Adds the user's own losses, and trains the module that gives them."""
+
+    def __init__(self, module: nn.Module, codec: ObservationCodec) -> None:
+        self._module, self._codec = module, codec
+        self.trains = {"auxiliary_loss": Trained(module, "world_model")} if list(module.parameters()) else {}
+
+    def terms(self, forward: Forward, noise: None) -> Terms:
+        return Terms(auxiliary_losses(self._module, forward.replayed.states.features, forward.batch, self._codec), {})
+
+
 def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> dict[str, Component]:
     """List what trains a policy. Each component may read the results of those before it."""
     components = {
@@ -247,4 +260,6 @@ def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> di
         components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer, policy.mask_head)
     if policy.mask_head is not None:
         components["masks"] = MaskLearning(policy.mask_head)
+    if policy.auxiliary_loss is not None:
+        components["auxiliary"] = AuxiliaryLearning(policy.auxiliary_loss, policy.observations)
     return components

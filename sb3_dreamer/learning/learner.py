@@ -1,6 +1,7 @@
 """One update of the world model, the actor and the critic."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -11,13 +12,16 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.components import components_of
 from sb3_dreamer.learning.objective import Evaluation, Noise, Objective
 from sb3_dreamer.learning.optimizers import Optimizers
+from sb3_dreamer.learning.replaced_weights import WeightWatch
 from sb3_dreamer.learning.statistics import REFIT_INTERVAL, refit
 from sb3_dreamer.maths.records import Batch, Metrics
+from sb3_dreamer.models.user_modules import in_training_mode
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.fast_path import FastPath
+from sb3_dreamer.runtime.randomness import as_global_torch_generator
 from sb3_dreamer.runtime.stopwatch import Stopwatch
 
 _MOST_SKIPPED_IN_A_ROW = 50  # more than float16 needs to find its loss scale
@@ -50,7 +54,16 @@ class Learner:
         self.policy, self.settings, self.stopwatch, self._ranks = policy, settings, stopwatch, ranks
         self.objective = Objective(components_of(policy, ranks.pool), ranks.pool)
         self.optimizers = Optimizers({name: trained.module for name, trained in self.objective.trains.items()})
-        self.fast_path = FastPath(policy, settings.run)
+        self.fast_path, self._weights = FastPath(policy, settings.run), WeightWatch(policy)
+
+    def _follow_weights(self) -> None:
+        """Train any layers that the user has swapped in or thawed."""
+        if self._weights.has_changed():
+            self.objective = Objective(components_of(self.policy, self._ranks.pool), self._ranks.pool)
+            for name, trained in self.objective.trains.items():
+                self.optimizers.groups[name].bind(trained.module)
+            self.fast_path.forget_update()
+            self._weights = WeightWatch(self.policy)
 
     def change_settings(self, settings: Settings) -> None:
         """Train with other settings from now on, keeping whatever was compiled or captured that still applies."""
@@ -66,7 +79,7 @@ class Learner:
         This is a function of tensors: shapes are fixed, nothing waits for the device, and nothing branches on data.
         """
         with torch.enable_grad(), self.fast_path.tensor_cores():
-            with self.fast_path.autocast():
+            with self.fast_path.autocast(), in_training_mode(self.policy.user_modules):
                 evaluation = self.evaluate(batch, noise)
             with self.stopwatch.phase("gradient_step"):
                 scale_loss = self.fast_path.dtype == torch.float16
@@ -89,6 +102,7 @@ class Learner:
         self, replay: SequenceReplayBuffer, request: UpdateRequest, should_stop: Callable[[], object]
     ) -> UpdateResult:
         """Run updates from replay, asking ``should_stop`` before each."""
+        self._follow_weights()
         rates, earlier = request.rates, self.optimizers.updates
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
         unwritten, done = None, 0
@@ -106,7 +120,9 @@ class Learner:
                 noise = self.draw_noise(batch, request.generator, request.explores)
             if unwritten is not None:
                 self._write_back(replay, *unwritten)
-            with self.stopwatch.phase("update"):
+            # The user's networks may draw from the global generator, as dropout does.
+            seeded = as_global_torch_generator(replay.rng, replay.device) if self.policy.user_modules else nullcontext()
+            with self.stopwatch.phase("update"), seeded:
                 latents, metrics = self.fast_path.update(self.update, earlier + done, batch, noise)
             unwritten, done = (windows, latents), done + 1
         if unwritten is None:

@@ -24,6 +24,7 @@ class ParameterGroup(nn.Module):
     """The optimiser's state for parameters that share a learning rate and a global norm.
 
     The moments are flat vectors in memory. In a state dict they go by the parameters' names, so their order is free.
+    Parameters that are frozen from the start have none, since a pretrained network may dwarf all the rest.
     """
 
     momentum: Tensor
@@ -32,11 +33,23 @@ class ParameterGroup(nn.Module):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.names = [name for name, _ in module.named_parameters()]
-        self.weights: list[Tensor] = list(module.parameters())
+        self.names: list[str] = []
+        self.weights: list[Tensor] = []
+        self.bind(module)
+
+    def bind(self, module: nn.Module) -> None:
+        """Optimise the parameters that ``module`` has now. Those that it had before keep their moments."""
+        earlier = dict(zip(self.names, self.weights, strict=True))
+        moments = self._moments("") if earlier else {}
+        every = dict(module.named_parameters())
+        chosen = {name: weight for name, weight in every.items() if weight.requires_grad or name in earlier} or every
+        self.names, self.weights, self._left_out = list(chosen), list(chosen.values()), every.keys() - chosen.keys()
         self.sizes = [weight.numel() for weight in self.weights]
         for name, size in (("momentum", (sum(self.sizes),)), ("variance", (sum(self.sizes),)), ("learning_rate", ())):
             self.register_buffer(name, self.weights[0].new_zeros(size), persistent=False)
+        for key, moment in self._moments("").items():
+            if chosen[name := key.partition(".")[2]] is earlier.get(name):
+                moment.copy_(moments[key])
 
     def take_gradient(self) -> Tensor:
         """Move the gradients into one flat vector."""
@@ -68,7 +81,8 @@ class ParameterGroup(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
         *_, missing, unexpected, errors = arguments
         moments = self._moments(prefix)
-        unexpected += [key for key in state if key not in moments]
+        unused = {f"{prefix}{moment}.{name}" for moment in ("momentum", "variance") for name in self._left_out}
+        unexpected += [key for key in state if key not in moments and key not in unused]
         for key, moment in moments.items():
             if key not in state:
                 missing.append(key)

@@ -13,6 +13,7 @@ from sb3_dreamer.maths.redundancy import redundancy
 from sb3_dreamer.models.convolutions import CONV_FAMILIES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 
@@ -22,7 +23,11 @@ class Decoder(nn.Module):
     loss_name = "reconstruction"
 
     def __init__(
-        self, architecture: Architecture, codec: ObservationCodec, encoder: Encoder, feature_size: int
+        self,
+        architecture: Architecture,
+        codec: ObservationCodec,
+        encoder: Encoder | ExtractorEncoder,
+        feature_size: int,
     ) -> None:
         super().__init__()
         self.discrete_names = list(codec.discrete_shapes)
@@ -75,7 +80,11 @@ class DecoderFree(nn.Module):
     loss_name = "redundancy"
 
     def __init__(
-        self, architecture: Architecture, codec: ObservationCodec, encoder: Encoder, feature_size: int
+        self,
+        architecture: Architecture,
+        codec: ObservationCodec,
+        encoder: Encoder | ExtractorEncoder,
+        feature_size: int,
     ) -> None:
         super().__init__()
         self.projection = LayerFactory(architecture).linear(feature_size, encoder.size, bias=False)

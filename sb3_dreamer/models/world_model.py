@@ -14,6 +14,7 @@ from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.layers import LayerFactory
 from sb3_dreamer.models.preprocessor import Preprocessor
 from sb3_dreamer.models.rssm import RSSM, RSSMS
+from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import ObservationCodec
 
 
@@ -31,7 +32,8 @@ class WorldModel(nn.Module):
     def __init__(self, architecture: Architecture, codec: ObservationCodec, action_size: int) -> None:
         super().__init__()
         self.preprocessor = Preprocessor(architecture, codec)
-        self.encoder = Encoder(architecture, codec)
+        encoder = Encoder if architecture.features_extractor_class is None else ExtractorEncoder
+        self.encoder: Encoder | ExtractorEncoder = encoder(architecture, codec)
         self.rssm: RSSM = RSSMS[architecture.latent](architecture, self.encoder.size, action_size, self.encoder.sensors)
         features = self.rssm.feature_size
         self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
@@ -44,7 +46,8 @@ class WorldModel(nn.Module):
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
     ) -> State:
         """Advance (B, ...) states by one real step: ``action`` led to ``observation``."""
-        return self.rssm.observe_step(state, self.encoder(self.preprocessor(observation)), action, is_first, noise)
+        embedding = self._embed(observation, self.preprocessor(observation))
+        return self.rssm.observe_step(state, embedding, action, is_first, noise)
 
     def decode(self, state: State) -> Observation:
         """Predict the observation in the units that :meth:`observe` takes, with logits for its discrete entries."""
@@ -61,7 +64,7 @@ class WorldModel(nn.Module):
         # A first row's reward is a placeholder, which must not be shifted like a real one.
         reward = self.preprocessor.scale_reward(batch.reward, settings.reward_transform).where(~batch.is_first, 0)
         start = rssm.initial(noise.shape[1], noise.device) if batch.context is None else rssm.unpack(batch.context)
-        embedding = self.encoder(scaled)
+        embedding = self._embed(batch.observation, scaled)
         filtered = rssm.observe(start, embedding, batch.action, batch.is_first, noise)
         features = filtered.states.features
 
@@ -79,6 +82,9 @@ class WorldModel(nn.Module):
         losses = {name: Loss(values, getattr(settings, f"{name}_coef")) for name, values in errors.items()}
         replayed = Replayed(batch._replace(observation=scaled, reward=reward), embedding, filtered.states)
         return replayed, losses, {"kl": filtered.kl_prior, **filtered.metrics}
+
+    def _embed(self, observation: Observation, scaled: Observation) -> Tensor:
+        return self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)
 
     def _continue_logit(self, features: Tensor) -> Tensor:
         return self.continue_head(features).float().squeeze(-1)

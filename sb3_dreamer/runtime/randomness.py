@@ -82,6 +82,21 @@ def as_global_generator(rng: np.random.Generator) -> Iterator[None]:
 
 
 @contextmanager
+def as_global_torch_generator(rng: np.random.Generator, device: torch.device) -> Iterator[None]:
+    """Have code that draws from PyTorch's global generator of ``device`` draw from a seed that ``rng`` gives."""
+    generator = torch.default_generator
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+    with GLOBAL_GENERATORS:
+        before = generator.get_state()
+        generator.manual_seed(int(rng.integers(2**63)))
+        try:
+            yield
+        finally:
+            generator.set_state(before)
+
+
+@contextmanager
 def global_generators_kept() -> Iterator[None]:
     """Put the global generators back afterwards, since a live env may draw from them."""
     python, numpy, pytorch = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()

@@ -108,7 +108,7 @@ class ObservationCodec:
     """
 
     def __init__(self, space: spaces.Space, pad_classes: bool = False) -> None:
-        self.entries = subspaces(space)
+        self.space, self.entries = space, subspaces(space)
         self.is_dict = isinstance(space, spaces.Dict)
         self.vector_keys: list[Hashable] = []
         self._discrete: dict[str, _Group] = {}
@@ -181,21 +181,49 @@ class ObservationCodec:
     def from_tensors(self, tensors: Observation) -> Entries:
         """Undo :meth:`to_tensors`, but for dtypes. A discrete entry may be logits, and becomes its likeliest class."""
         parts: dict[Hashable, torch.Tensor] = {}
-        if self.vector_size:
-            sizes = [math.prod(self.entries[key].shape) for key in self.vector_keys]
-            parts.update(zip(self.vector_keys, tensors[VECTOR].split(sizes, -1), strict=True))
         for name, (key, *group) in self._discrete.items():
             logits, (variables, classes, starts) = tensors[name].cpu(), map(torch.tensor, group)
             is_padding = torch.arange(logits.shape[-2]).unsqueeze(-1) >= classes
             flat = parts.setdefault(key, starts.new_empty(*logits.shape[:-2], math.prod(self.entries[key].shape)))
             flat[..., variables] = logits.masked_fill(is_padding, -math.inf).argmax(-2) + starts
-        parts = {key: flat.reshape((*flat.shape[:-1], *self.entries[key].shape)) for key, flat in parts.items()}
+        parts = self._shaped(parts) | self._boxes(tensors)
+        return {key: parts[key].cpu().numpy() for key in self.entries}
+
+    def as_in_sb3(self, tensors: Observation) -> Any:
+        """Turn what :meth:`to_tensors` gave into what SB3's ``preprocess_obs`` gives a features extractor."""
+        parts = {key: values.float() for key, values in self._boxes(tensors).items()}
+        for key in (key for keys in self._image_keys.values() for key in keys if len(self.entries[key].shape) == 3):
+            parts[key] = parts[key] / 255
+        one_hots: dict[Hashable, dict[int, torch.Tensor]] = {}
+        for name, (key, variables, classes, _) in self._discrete.items():
+            if isinstance(self.entries[key], spaces.MultiBinary):
+                parts |= self._shaped({key: tensors[name][..., 1, :]})
+            else:
+                for place, (variable, count) in enumerate(zip(variables.tolist(), classes.tolist(), strict=True)):
+                    one_hots.setdefault(key, {})[variable] = tensors[name][..., :count, place]
+        parts |= {key: torch.cat([each[index] for index in sorted(each)], -1) for key, each in one_hots.items()}
+        return {key: parts[key] for key in self.entries} if self.is_dict else parts[None]
+
+    def leading_axes(self, tensors: Observation) -> tuple[int, ...]:
+        """Give the shape that comes before one observation's in what :meth:`to_tensors` gave."""
+        name, values = next(iter(tensors.items()))
+        return tuple(values.shape[: -1 if name == VECTOR else -2 if name in self._discrete else -3])
+
+    def _shaped(self, flat: dict[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:
+        return {key: values.reshape((*values.shape[:-1], *self.entries[key].shape)) for key, values in flat.items()}
+
+    def _boxes(self, tensors: Observation) -> dict[Hashable, torch.Tensor]:
+        """Cut the vector and the images back into their entries."""
+        parts = {}
+        if self.vector_size:
+            sizes = [math.prod(self.entries[key].shape) for key in self.vector_keys]
+            parts = self._shaped(dict(zip(self.vector_keys, tensors[VECTOR].split(sizes, -1), strict=True)))
         for name, keys in self._image_keys.items():
             height, width, _ = self.image_shapes[name]
             channels = [math.prod(self.entries[key].shape) // (height * width) for key in keys]
             for key, images in zip(keys, tensors[name].split(channels, -1), strict=True):
                 parts[key] = _laid_out_as(images, self.entries[key].shape)
-        return {key: parts[key].cpu().numpy() for key in self.entries}
+        return parts
 
     def as_batch(self, observation: Any) -> tuple[Entries, bool]:
         """Check what a user passed to ``predict``, give it one batch axis, and tell whether it had one."""
