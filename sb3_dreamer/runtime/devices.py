@@ -29,6 +29,8 @@ def choose_device(requested: torch.device | str) -> torch.device:
 def existing_device(argument: str, requested: torch.device | str) -> torch.device:
     """Refuse a device that this machine lacks."""
     device = _parsed(argument, requested)
+    if device.type == "mps":
+        raise DreamerError(f"{argument}='mps' has no float64, in which the agent keeps its statistics. Use 'cpu'.")
     try:
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:  # each backend is missing in its own way

@@ -71,6 +71,7 @@ GREY = spaces.Box(0, 255, (10, 12), np.uint8)
         (dict(env=AnySpaces(BOX, spaces.MultiDiscrete([2, 10**9]))), "An action takes 1,000,000,002 numbers"),
         (dict(replay_buffer_kwargs={"storage": "disc"}), "Did you mean 'disk'"),
         (dict(replay_buffer_kwargs={"folder": True}), "folder must be a path"),
+        (dict(device="mps"), "'mps' has no float64"),
         (dict(device="gpu"), "Use 'auto', 'cpu', 'cuda'"),
         (dict(env="Pendulm-v1"), "Did you mean 'Pendulum-v1'"),
         (dict(env=gym.make_vec("CartPole-v1", 2)), "make_vec_env"),
