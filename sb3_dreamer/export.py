@@ -25,6 +25,8 @@ from sb3_dreamer.files.names import File
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.policies import ActingState, DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.spaces.actions import as_in_space
+from sb3_dreamer.spaces.composite import parts_of
 from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.transfer import float32_by_default
 
@@ -49,6 +51,7 @@ def export_onnx(model: Dreamer, path: File) -> None:
     preprocessing = model._present_preprocessing()
     step = _ActingStep(policy, model.env, preprocessing)
     names = ["observation" if key is None else f"observation.{key}" for key in policy.observations.entries]
+    actions = [".".join(["action", *map(str, part.path)]) for part in parts_of(policy.action_space)]
     masks = [MASKS] if policy.mask_head else []
     batch = {0: torch.export.Dim("batch")}
     with replacing(path, "onnx") as file:  # first, so that a bad path fails at once
@@ -57,7 +60,7 @@ def export_onnx(model: Dreamer, path: File) -> None:
                 step,
                 step.example(),
                 input_names=[*names, *masks, "state", "episode_start"],
-                output_names=["action", "next_state"],
+                output_names=[*actions, "next_state"],
                 dynamic_shapes=([batch] * len(names + masks), batch, batch),
                 opset_version=_OPSET,
                 verbose=False,
@@ -102,8 +105,8 @@ class _ActingStep(nn.Module):
             inputs.append(torch.ones(_EXAMPLE_BATCH, self.policy.mask_head.size).bool())
         return inputs, torch.zeros(_EXAMPLE_BATCH, sum(self.state_sizes)), torch.zeros(_EXAMPLE_BATCH).bool()
 
-    def forward(self, inputs: list[Tensor], state: Tensor, episode_start: Tensor) -> tuple[Tensor, Tensor]:
-        """Map (B, ...) entries and any masks, a state (B, S) and flags (B,) to an action and the next state."""
+    def forward(self, inputs: list[Tensor], state: Tensor, episode_start: Tensor) -> tuple[Tensor, ...]:
+        """Map (B, ...) entries and any masks, a state (B, S) and flags (B,) to an action's parts and the next state."""
         entries = dict(zip(self.codec.entries, inputs, strict=False))
         masks = inputs[-1] if self.policy.mask_head else None
         for key in self.transposed:
@@ -115,7 +118,11 @@ class _ActingStep(nn.Module):
         memory = self.policy.act(
             memory, self.codec.to_tensors_in_graph(entries), episode_start, None, None, masks=masks
         )
-        return self.policy.actions.to_env_tensor(memory.action), torch.cat([*memory.state, memory.action], -1)
+        parts = parts_of(self.policy.action_space)
+        flat = self.policy.actions.to_env_tensor(memory.action).unsqueeze(-1).flatten(1)
+        pieces = zip(flat.split([part.size for part in parts], 1), parts, strict=True)
+        actions = [as_in_space(piece, part.space) for piece, part in pieces]
+        return *actions, torch.cat([*memory.state, memory.action], -1)
 
 
 def _scalings(preprocessing: Preprocessing | None, entries: dict[Hashable, Any]) -> list[_Scaling]:

@@ -26,6 +26,7 @@ from sb3_dreamer.models.plan2explore import Plan2Explore
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.models.world_model import WorldModel
 from sb3_dreamer.spaces.actions import action_codec
+from sb3_dreamer.spaces.composite import nested, one_for_each_env
 from sb3_dreamer.spaces.masks import MASKS, checked_masks
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec
 from sb3_dreamer.spaces.transfer import float32_by_default, to_device
@@ -159,8 +160,10 @@ class DreamerPolicy(BasePolicy):
         memory = self.step(
             entries, self.memory_from_arrays(state, count), is_first, latent_noise, action_noise, act=act, masks=masks
         )
-        action = self.actions.to_env(self.actions.to_stored(memory.action))
-        return action if is_batch else action.squeeze(0), self.memory_to_arrays(memory)
+        action, space = self.actions.to_env(self.actions.to_stored(memory.action)), self.action_space
+        return one_for_each_env(action, space) if is_batch else nested(action.squeeze(0), space), self.memory_to_arrays(
+            memory
+        )
 
     def _count_call(self, is_stateless: bool) -> None:
         calls = self._calls

@@ -24,8 +24,9 @@ from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.interruptions import interruptible
 from sb3_dreamer.runtime.randomness import Randomness, as_global_generator
 from sb3_dreamer.runtime.stopwatch import Stopwatch
-from sb3_dreamer.spaces.actions import BoxActions
-from sb3_dreamer.spaces.checks import BadValueError, as_numbers, check_values, checked_observation
+from sb3_dreamer.spaces.actions import BoxActions, DiscreteActions
+from sb3_dreamer.spaces.checks import BadValueError, check_values, checked_observation
+from sb3_dreamer.spaces.composite import flattened, one_for_each_env, parts_of
 from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import Entries
 from sb3_dreamer.spaces.transfer import float32_by_default
@@ -130,13 +131,13 @@ class Collector:
             stored = actions.random(self.n_envs, self._rng)
         if choice.noise and not choice.random:
             stored = actions.explore(stored, choice.noise, self._rng)
-        if choice.action_noise is not None and isinstance(actions, BoxActions):
+        if choice.action_noise is not None and not isinstance(actions, DiscreteActions):
             with as_global_generator(self._rng):
                 stored = actions.shift(stored, choice.action_noise())
         if masks is not None and not isinstance(actions, BoxActions):  # random steps and noise know nothing of them
             stored = actions.made_legal(stored, masks, self._rng)
         self._memory = memory
-        return actions.to_env(stored), stored
+        return one_for_each_env(actions.to_env(stored), self.policy.action_space), stored
 
     def _next_correlated_noise(self, size: int) -> torch.Tensor:
         """Give standard normal noise (n_envs, size) that is pink: a sum of parts that last 1, 2, 4, ... steps."""
@@ -217,12 +218,14 @@ class Collector:
         space, executed = self.policy.actions.space, []
         for index, info in enumerate(infos):
             with blaming_env(step, index):
-                if (action := info.get("action")) is None or np.size(action) != np.prod(space.shape):
+                action = info.get("action")
+                flat = None if action is None else flattened("info['action']", action, self.policy.action_space)
+                if flat is None or flat.size != np.prod(space.shape):
                     raise BadValueError(
                         f"info['action'] is {action!r}. With store_executed_action=True, each step must report an "
-                        f"action from {space} there."
+                        f"action from {self.policy.action_space} there."
                     )
-                executed.append(as_numbers("info['action']", action).reshape(space.shape))
+                executed.append(flat.reshape(space.shape))
                 check_values("info['action']", executed[-1], space)
         return self.policy.actions.from_env(np.stack(executed))
 
@@ -231,7 +234,7 @@ def checked_noise(action_noise: ActionNoise | None, action_space: spaces.Space, 
     """Refuse noise that cannot be used, and give each env its own."""
     if action_noise is not None and not callable(action_noise):
         raise DreamerError("action_noise must be one of SB3's ActionNoise objects. A number is exploration_noise.")
-    if action_noise is not None and not isinstance(action_space, spaces.Box):
+    if action_noise is not None and not any(isinstance(part.space, spaces.Box) for part in parts_of(action_space)):
         raise DreamerError("action_noise needs continuous actions. For discrete ones, set exploration_noise.")
     if isinstance(action_noise, VectorizedActionNoise) and action_noise.n_envs != n_envs:
         action_noise = action_noise.base_noise

@@ -28,6 +28,7 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.checks import require_real_bounds
+from sb3_dreamer.spaces.composite import parts_of
 from sb3_dreamer.spaces.images import channels_come_first, is_image, shape_before_transposing
 from sb3_dreamer.spaces.observations import check_observation_space, subspaces
 
@@ -43,8 +44,9 @@ def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
         )
     check_observation_space(env.observation_space)
     action_codec(env.action_space)
-    if isinstance(env.action_space, gym.spaces.Box):
-        require_real_bounds(env.action_space)
+    for _, part in parts_of(env.action_space):
+        if isinstance(part, gym.spaces.Box):
+            require_real_bounds(part)
     if isinstance(env, gym.Env):
         single: gym.Env = CheckedEnv(env)
         if monitor and not is_wrapped(env, Monitor):

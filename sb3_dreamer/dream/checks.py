@@ -8,6 +8,7 @@ import numpy as np
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.spaces.checks import as_numbers, check_values, checked_array, entry_name
+from sb3_dreamer.spaces.composite import flat_space, flattened
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec
 
 
@@ -43,8 +44,8 @@ def checked_observations(name: str, value: Any, codec: ObservationCodec, most_ax
 
 
 def checked_actions(name: str, value: Any, space: Any, *leading: tuple[int, ...]) -> np.ndarray:
-    """Take actions whose leading axes are one of ``leading``, where -1 is any length from 1."""
-    array = as_numbers(name, value)
+    """Take actions whose leading axes are one of ``leading``, where -1 is any length from 1, and give them flat."""
+    array, space = flattened(name, value, space), flat_space(space)
     shapes = [(*axes, *space.shape) for axes in leading]
     if array.size == 0 and 0 in shapes[0]:  # an empty list has lost its other axes
         return array.reshape(shapes[0])

@@ -268,7 +268,7 @@ class _Dreams:
         """Draw ``count`` starts. Give the rows (T, count, ...) that end in them, as ``Imagination.observe`` takes."""
         if not isinstance(start, str):
             picks = rng.integers(len(next(iter(start.values()))), size=(1, count))
-            unused = np.zeros((1, count, *(self.action_space.shape or ())))
+            unused = np.zeros((1, count, *self._model.policy.actions.space.shape))
             return {key: values[picks] for key, values in start.items()}, unused, np.ones((1, count), bool)
         replay, candidates = self._model.replay_buffer, self._candidates(start)
         picks = rng.integers(len(candidates[0]), size=count)

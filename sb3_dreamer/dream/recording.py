@@ -13,6 +13,7 @@ from sb3_dreamer.collection.masks import env_masks, offers_masks
 from sb3_dreamer.dream.replayed import Episode
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.spaces.composite import flattened
 from sb3_dreamer.spaces.observations import Entries
 
 _NUMBERS_PER_EPISODE, _STEP_LIMITS = 2**24, (1000, 10_000)
@@ -25,7 +26,7 @@ class EpisodeRecorder:
     """
 
     def __init__(self, policy: DreamerPolicy, most_steps: int | None = None) -> None:
-        self._codec = policy.observations
+        self._codec, self._action_space = policy.observations, policy.action_space
         size = sum(math.prod(space.shape) for space in self._codec.entries.values())
         self.most_steps = most_steps or int(np.clip(_NUMBERS_PER_EPISODE // size, *_STEP_LIMITS))
         self._episodes: list[Episode] = []
@@ -52,7 +53,8 @@ class EpisodeRecorder:
             observations.append(raw(before, index))
         if is_kept:
             observations.append(raw(infos[index]["terminal_observation"], 0) if dones[index] else raw(after, index))
-            steps.append((np.array(actions[index]), normalization.latest_raw_reward(rewards)[index]))
+            action = flattened("action", actions[index], self._action_space).copy()
+            steps.append((action, normalization.latest_raw_reward(rewards)[index]))
         if dones[index]:
             self._finish(index, is_kept and not infos[index].get("TimeLimit.truncated"))
 

@@ -15,6 +15,7 @@ from sb3_dreamer.dream.units import Units, with_channels_last
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.policies import DreamerPolicy
+from sb3_dreamer.spaces.composite import nested
 from sb3_dreamer.spaces.observations import Entries
 from sb3_dreamer.spaces.transfer import float32_by_default, to_device
 
@@ -26,7 +27,7 @@ _NEGLIGIBLE_WEIGHT = 1e-3
 class Dream:
     """H imagined steps, each field (H, ...) or (batch, H, ...). Index i holds action i and what it led to."""
 
-    actions: np.ndarray
+    actions: Any  # an array, or a dict or a tuple of them
     rewards: np.ndarray
     continues: np.ndarray  # the probability that this step did not terminate the episode
     values: np.ndarray  # the critic's discounted return from here on, if the episode goes on
@@ -93,7 +94,7 @@ class Imagination:
         except DreamerError as no_decoder:
             predicted = DreamerError(*no_decoder.args)
         taken, rewards, continues, latents = map(stacked, zip(*steps, strict=True))
-        return Dream(taken, rewards, continues, stacked(values), latents, predicted)
+        return Dream(nested(taken, self.policy.action_space), rewards, continues, stacked(values), latents, predicted)
 
     def predict_values(self, observation: Any, state: Any, episode_start: Any) -> np.ndarray:
         """See ``Dreamer.predict_values``."""
@@ -226,7 +227,7 @@ class Imagination:
 
         spaces = self.policy.observations.entries
         entries = {key: time_first(values, length, spaces[key].shape) for key, values in given.entries.items()}
-        between = time_first(array, length - 1, self.policy.action_space.shape)
+        between = time_first(array, length - 1, self.policy.actions.space.shape)
         unused = np.zeros((1, *between.shape[1:]), between.dtype)  # no action leads to an episode's first row
         is_first = np.zeros((length, between.shape[1]), bool)
         is_first[0] = True

@@ -12,7 +12,6 @@ from torch import Tensor
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.normalization import Normalization
-from sb3_dreamer.spaces.actions import BoxActions
 from sb3_dreamer.spaces.observations import Entries, subspaces
 
 
@@ -40,8 +39,7 @@ class Units:
     def action_to_model(self, actions: np.ndarray) -> Tensor:
         """Give (..., A). Continuous actions are clipped, as the model has seen none past the bounds."""
         codec = self._policy.actions
-        stored = np.asarray(codec.from_env(actions))
-        return codec.to_model(stored.clip(-1, 1) if isinstance(codec, BoxActions) else stored, self._policy.device)
+        return codec.to_model(np.asarray(codec.clipped(codec.from_env(actions))), self._policy.device)
 
     def action_to_env(self, action: Tensor) -> np.ndarray:
         """Undo that for (B, A)."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import BehaviorSettings
 from sb3_dreamer.maths import action_distributions as distributions
+from sb3_dreamer.maths.mixed_actions import Mixed
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.returns import imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.layers import LayerFactory, frozen
 from sb3_dreamer.models.rssm import RSSM
-from sb3_dreamer.spaces.actions import ActionCodec, DiscreteActions
+from sb3_dreamer.spaces.actions import ActionCodec, CompositeActions, DiscreteActions
 
 _CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
     "gaussian": distributions.Gaussian,
@@ -41,6 +42,16 @@ class Returns(NamedTuple):
     center: Tensor  # the next value of ``value_center``
 
 
+def _distribution(architecture: Architecture, actions: ActionCodec) -> distributions.ActionDistribution:
+    if isinstance(actions, CompositeActions):
+        parts: list[Any] = [_distribution(architecture, codec) for codec in actions.codecs]
+        return Mixed(*parts) if len(parts) > 1 else parts[0]
+    if isinstance(actions, DiscreteActions):
+        places = actions.mask_places.tolist()
+        return distributions.Categorical(actions.grouped_classes, architecture.actor_unimix, places)
+    return _CONTINUOUS[architecture.actor_distribution](actions.size)
+
+
 class ActorCritic(nn.Module):
     """Learns to maximise whichever reward it is given for an imagined rollout."""
 
@@ -51,11 +62,7 @@ class ActorCritic(nn.Module):
 
     def __init__(self, architecture: Architecture, actions: ActionCodec, feature_size: int) -> None:
         super().__init__()
-        self.distribution = (
-            distributions.Categorical(actions.grouped_classes, architecture.actor_unimix, actions.mask_places.tolist())
-            if isinstance(actions, DiscreteActions)
-            else _CONTINUOUS[architecture.actor_distribution](actions.size)
-        )
+        self.distribution = _distribution(architecture, actions)
         self.actor = LayerFactory(architecture).mlp(
             feature_size,
             architecture.width,
@@ -147,6 +154,9 @@ class ActorCritic(nn.Module):
         output, draw = rollout.actor_output[:credited], rollout.draw[:credited]
         if self._by_dynamics(settings):
             objective = targets.credit / scale
+            if isinstance(self.distribution, Mixed):
+                advantage = (targets.credit - value[:credited]).detach() / scale
+                objective = objective + self.distribution.discrete_log_prob(output, draw.detach()) * advantage
         else:
             advantage = (targets.credit - value[:credited]).detach() / scale
             objective = self.distribution.log_prob(output, draw.detach()) * advantage

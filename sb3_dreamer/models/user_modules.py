@@ -23,15 +23,13 @@ class ExtractorEncoder(nn.Module):
         super().__init__()
         assert architecture.features_extractor_class is not None
         space = copy.deepcopy(codec.space)  # NatureCNN samples from it, which would move the env's generator
-        self.extractor: Any = architecture.features_extractor_class(
-            space, **architecture.features_extractor_kwargs or {}
-        )
-        if not hasattr(self.extractor, "features_dim"):
+        self.extractor = architecture.features_extractor_class(space, **architecture.features_extractor_kwargs or {})
+        if (features := getattr(self.extractor, "features_dim", None)) is None:
             raise DreamerError(
                 f"{type(self.extractor).__name__} has no features_dim. Derive features_extractor_class from "
                 "stable_baselines3.common.torch_layers.BaseFeaturesExtractor."
             )
-        self._codec, self._features, self.size = codec, int(self.extractor.features_dim), architecture.width
+        self._codec, self._features, self.size = codec, int(features), architecture.width
         # Features come on any scale, and those of a frozen network need something that learns after them.
         self.mlp = LayerFactory(architecture).hidden(self._features, self.size, architecture.encoder_layers)
 

@@ -12,6 +12,7 @@ from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.schema import observation_columns
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.checks import as_numbers, check_finite, checked_array, entry_name, refuse_any
+from sb3_dreamer.spaces.composite import flattened
 from sb3_dreamer.spaces.masks import MASKS, checked_masks
 from sb3_dreamer.spaces.observations import subspaces
 
@@ -108,16 +109,17 @@ def _observations(given: Any, steps: int, space: spaces.Space) -> dict[str, np.n
     return columns
 
 
-def _stored_actions(given: Any, steps: int, space: Any) -> np.ndarray:
-    actions = checked_array("actions", given, space, most_axes=1)
+def _stored_actions(given: Any, steps: int, action_space: Any) -> np.ndarray:
+    codec = action_codec(action_space)
+    actions = checked_array("actions", flattened("actions", given, action_space), space := codec.space, most_axes=1)
     _require_shape("actions", actions, (steps, *space.shape), "one for each reward")
     if not isinstance(space, spaces.Box):
         return actions.astype(space.dtype)
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
     slack = _ROUNDING * np.maximum(np.abs(low), np.abs(high))
-    fix = f"That is outside {space}. Give them in the env's units, clipped as the env clips them."
+    fix = f"That is outside {action_space}. Give them in the env's units, clipped as the env clips them."
     refuse_any("actions", actions, (actions < low - slack) | (actions > high + slack), fix)
-    return action_codec(space).from_env(actions).clip(-1, 1)
+    return codec.clipped(codec.from_env(actions))
 
 
 def _ends_with(name: str, given: Any, steps: int) -> bool:

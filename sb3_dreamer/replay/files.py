@@ -16,6 +16,7 @@ from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.files.names import File
 from sb3_dreamer.replay.placement import NoRoomError
 from sb3_dreamer.replay.storage import Contents, Streams
+from sb3_dreamer.spaces.composite import COMPOSITE_SPACES, parts_of
 from sb3_dreamer.spaces.discrete import classes_and_starts
 from sb3_dreamer.spaces.observations import subspaces
 
@@ -126,12 +127,16 @@ def describe_spaces(observation_space: spaces.Space, action_space: spaces.Space)
         classes, starts = classes_and_starts(space)
         return {"shape": list(space.shape), "classes": classes.tolist(), "starts": starts.tolist()}
 
+    def with_bounds(space: Any) -> dict[str, Any]:
+        """Continuous actions are stored relative to theirs."""
+        bounds = {"low": space.low, "high": space.high} if isinstance(space, spaces.Box) else {}
+        return describe(space) | {name: bound.astype(np.float32).ravel().tolist() for name, bound in bounds.items()}
+
     observation = [{"key": str(key), **describe(space)} for key, space in subspaces(observation_space).items()]
-    action = describe(action_space)
-    if isinstance(action_space, spaces.Box):  # actions are stored relative to these
-        bounds = {"low": action_space.low, "high": action_space.high}
-        action |= {name: bound.astype(np.float32).ravel().tolist() for name, bound in bounds.items()}
-    return {"observation": observation, "action": action}
+    if not isinstance(action_space, COMPOSITE_SPACES):
+        return {"observation": observation, "action": with_bounds(action_space)}
+    parts = [{"path": list(map(str, path)), **with_bounds(space)} for path, space in parts_of(action_space)]
+    return {"observation": observation, "action": {"parts": parts}}
 
 
 def _counts(metadata: dict[str, Any], name: str) -> np.ndarray:

@@ -10,10 +10,11 @@ from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.schema import observation_columns
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.checks import as_numbers, check_finite
+from sb3_dreamer.spaces.composite import nested
 from sb3_dreamer.spaces.observations import Entries
 
 
-def relabel(replay: SequenceReplayBuffer, function: Callable[[Entries, np.ndarray, Entries], Any]) -> None:
+def relabel(replay: SequenceReplayBuffer, function: Callable[[Entries, Any, Entries], Any]) -> None:
     """Replace every reward by ``function(before, actions, after)``, of N steps at a time. If that fails, none."""
     streams, columns = replay.streams, observation_columns(replay.observation_space)
     actions, found = action_codec(replay.action_space), []
@@ -22,7 +23,8 @@ def relabel(replay: SequenceReplayBuffer, function: Callable[[Entries, np.ndarra
             before, after = (
                 {key: streams.read(name, stream, at) for key, name in columns.items()} for at in (rows - 1, rows)
             )
-            rewards = function(before, actions.to_env(streams.read("action", stream, rows)), after)
+            taken = nested(actions.to_env(streams.read("action", stream, rows)), replay.action_space)
+            rewards = function(before, taken, after)
             found.append((stream, rows, _checked(rewards, len(rows))))
     if not found:
         raise DreamerError("Replay holds no steps to relabel. Call load_replay_buffer or add_episodes first.")

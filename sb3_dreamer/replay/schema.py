@@ -44,10 +44,10 @@ def mask_column(action_space: spaces.Space) -> dict[str, Column]:
 def row_schema(observation_space: spaces.Space, action_space: Any, latent_size: int) -> dict[str, Column]:
     """Declare the columns that every agent has."""
     entries, float32, flag = subspaces(observation_space), np.dtype(np.float32), np.dtype(bool)
-    names = observation_columns(observation_space)
+    names, actions = observation_columns(observation_space), action_codec(action_space)
     return {
         **{names[key]: Column(entry.shape, entry.dtype) for key, entry in entries.items()},
-        "action": Column(action_space.shape, action_codec(action_space).stored_dtype),
+        "action": Column(actions.space.shape, actions.stored_dtype),
         "reward": Column((), float32, editable=True),  # by a callback
         "is_first": Column((), flag),
         "is_last": Column((), flag, editable=True),  # when an episode is cut

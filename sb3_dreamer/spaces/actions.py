@@ -2,9 +2,11 @@
 
 An action has three forms. The *env's* lies in its space. The *stored* one follows SB3's buffers: a Box action scaled
 to [-1, 1], and a discrete one as the env has it. The *model's* is a flat tensor (..., A), one-hot if discrete.
+For a Dict or a Tuple, the env's form is the flat one of composite.py.
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.spaces.composite import COMPOSITE_SPACES, flat_space, parts_of
 from sb3_dreamer.spaces.discrete import (
     DISCRETE_SPACES,
     MOST_NUMBERS,
@@ -24,7 +27,8 @@ from sb3_dreamer.spaces.masks import legal_indices
 from sb3_dreamer.spaces.transfer import to_device
 
 
-def _as_in_space(flat: Tensor, space: Any) -> Tensor:
+def as_in_space(flat: Tensor, space: Any) -> Tensor:
+    """Give a batch of flat actions the shape and the type of their space."""
     return flat.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
 
 
@@ -65,11 +69,15 @@ class BoxActions:
         action = middle + radius * action.double()
         if self._is_whole:
             action = action.round()
-        return _as_in_space(action.clamp(low, high), self.space)
+        return as_in_space(action.clamp(low, high), self.space)
 
     def from_env(self, action: np.ndarray) -> np.ndarray:
         """Undo :meth:`to_env`. An action past the bounds stays past them."""
         return ((action - self._middle) / np.where(self._radius, self._radius, 1)).astype(np.float32)
+
+    def clipped(self, stored: np.ndarray) -> np.ndarray:
+        """Bring the stored form within its bounds."""
+        return stored.clip(-1, 1)
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw uniformly, in the stored form."""
@@ -125,11 +133,15 @@ class DiscreteActions:
     def to_env_tensor(self, action: Tensor) -> Tensor:
         """Do :meth:`to_stored` and :meth:`to_env` in tensors, for an exported graph."""
         index = torch.cat([one_hots.argmax(1) for one_hots in self._by_group(action)], 1)
-        return _as_in_space(index.index_select(1, torch.tensor(self._places)) + torch.tensor(self._starts), self.space)
+        return as_in_space(index.index_select(1, torch.tensor(self._places)) + torch.tensor(self._starts), self.space)
 
     def from_env(self, action: np.ndarray) -> np.ndarray:
         """Undo :meth:`to_env`."""
         return action.astype(self.stored_dtype)
+
+    def clipped(self, stored: np.ndarray) -> np.ndarray:
+        """Leave classes as they are."""
+        return stored
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw uniformly, in the stored form."""
@@ -153,21 +165,88 @@ class DiscreteActions:
         return (index + self._starts).astype(self.stored_dtype).reshape(-1, *self.space.shape)
 
 
-ActionCodec = BoxActions | DiscreteActions
+class CompositeActions:
+    """Dict and Tuple actions: one MultiDiscrete for all discrete parts, and after it one Box for all the others.
+
+    The stored form is float32, with classes counted from 0. Each method does what the two codecs' own do.
+    """
+
+    def __init__(self, space: Any, pad_classes: bool) -> None:
+        self.space, self.stored_dtype, parts = flat_space(space), np.dtype(np.float32), parts_of(space)
+        self._variables = count = sum(part.size for part in parts if not isinstance(part.space, spaces.Box))
+        low, high = self.space.low, self.space.high
+        self.classes = (high - low + 1)[:count].astype(np.int64)
+        self._offset = np.where(np.arange(len(low)) < count, low, 0)
+        self._is_whole = np.repeat([part.space.dtype.kind != "f" for part in parts], [part.size for part in parts])
+        self.discrete = DiscreteActions(spaces.MultiDiscrete(self.classes), pad_classes) if count else None
+        self.box = BoxActions(spaces.Box(low[count:], high[count:], dtype=np.float64)) if count < len(low) else None
+        self.codecs = [codec for codec in (self.discrete, self.box) if codec is not None]
+        self.size = sum(codec.size for codec in self.codecs)
+
+    def to_stored(self, action: Tensor) -> np.ndarray:
+        return self._joined(codec.to_stored(part) for codec, part in self._in_model(action))
+
+    def to_model(self, stored: np.ndarray, device: torch.device) -> Tensor:
+        return torch.cat([codec.to_model(part, device) for codec, part in self._split(stored)], -1)
+
+    def to_env(self, stored: np.ndarray) -> np.ndarray:
+        action = np.concatenate([codec.to_env(part) for codec, part in self._split(stored)], -1) + self._offset
+        return np.where(self._is_whole, action.round(), action)
+
+    def to_env_tensor(self, action: Tensor) -> Tensor:
+        parts = [codec.to_env_tensor(part).double() for codec, part in self._in_model(action)]
+        action = torch.cat(parts, -1) + torch.tensor(self._offset)
+        return action.round().where(torch.tensor(self._is_whole), action)
+
+    def from_env(self, action: np.ndarray) -> np.ndarray:
+        return self._joined(codec.from_env(part) for codec, part in self._split(action - self._offset))
+
+    def clipped(self, stored: np.ndarray) -> np.ndarray:
+        return self._joined(codec.clipped(part) for codec, part in self._split(stored))
+
+    def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self._joined(codec.random(count, rng) for codec in self.codecs)
+
+    def explore(self, stored: np.ndarray, amount: float, rng: np.random.Generator) -> np.ndarray:
+        return self._joined(codec.explore(part, amount, rng) for codec, part in self._split(stored))
+
+    def shift(self, stored: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        return self._joined(
+            c.shift(part, offset) if isinstance(c, BoxActions) else part for c, part in self._split(stored)
+        )
+
+    def made_legal(self, stored: np.ndarray, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        pairs = self._split(stored)
+        return self._joined(part if isinstance(c, BoxActions) else c.made_legal(part, masks, rng) for c, part in pairs)
+
+    def _split(self, flat: np.ndarray) -> Iterator[tuple[BoxActions | DiscreteActions, np.ndarray]]:
+        return zip(self.codecs, np.split(flat, [self._variables] if self._variables else [], -1), strict=False)
+
+    def _in_model(self, action: Tensor) -> Iterator[tuple[BoxActions | DiscreteActions, Tensor]]:
+        return zip(self.codecs, action.split([codec.size for codec in self.codecs], -1), strict=True)
+
+    @staticmethod
+    def _joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate(list(parts), -1, dtype=np.float32)
+
+
+ActionCodec = BoxActions | DiscreteActions | CompositeActions
 
 
 def action_codec(space: spaces.Space, pad_classes: bool = False) -> ActionCodec:
     """Choose the codec for a space, or refuse the space."""
-    if isinstance(space, (spaces.Box, *DISCRETE_SPACES)) and not 0 < encoded_width(space) <= MOST_NUMBERS:
+    parts = [part.space for part in parts_of(space)]
+    for part in (part for part in parts if not isinstance(part, (spaces.Box, *DISCRETE_SPACES))):
         raise DreamerError(
-            f"An action takes {encoded_width(space):,} numbers, counting each class as one. Dreamer takes from 1 to "
+            f"The action space {'is' if part is space else 'holds'} a {type(part).__name__}. Dreamer takes Box, "
+            "Discrete, MultiDiscrete or MultiBinary, and Dicts and Tuples of them. Wrap the env in "
+            "gymnasium.wrappers.TransformAction to offer one of these."
+        )
+    if not 0 < (width := sum(map(encoded_width, parts))) <= MOST_NUMBERS:
+        raise DreamerError(
+            f"An action takes {width:,} numbers, counting each class as one. Dreamer takes from 1 to "
             f"{MOST_NUMBERS:,}. Split a large Discrete space into a MultiDiscrete one."
         )
-    if isinstance(space, DISCRETE_SPACES):
-        return DiscreteActions(space, pad_classes)
-    if not isinstance(space, spaces.Box):
-        raise DreamerError(
-            f"The action space is a {type(space).__name__}. Dreamer takes Box, Discrete, MultiDiscrete or MultiBinary. "
-            "Wrap the env in gymnasium.wrappers.TransformAction to offer one of these."
-        )
-    return BoxActions(space)
+    if isinstance(space, COMPOSITE_SPACES):
+        return CompositeActions(space, pad_classes)
+    return BoxActions(space) if isinstance(space, spaces.Box) else DiscreteActions(space, pad_classes)

@@ -78,7 +78,7 @@ GREY = spaces.Box(0, 255, (10, 12), np.uint8)
         (dict(env=AnySpaces(spaces.Tuple([BOX]), BOX)), "FlattenObservation"),
         (dict(env=AnySpaces(spaces.Dict(a=spaces.Dict(b=BOX)), BOX)), "entry 'a' is a Dict"),
         (dict(env=AnySpaces(spaces.Dict(a=BOX, mission=spaces.Text(5)), BOX)), "entry 'mission' is a Text"),
-        (dict(env=AnySpaces(BOX, spaces.Dict(a=BOX))), "action space is a Dict"),
+        (dict(env=AnySpaces(BOX, spaces.Dict(a=spaces.Text(3)))), "action space holds a Text"),
         (dict(env=AnySpaces(BOX, spaces.Box(0, np.inf, (2,)))), "finite low and high"),
     ],
 )
