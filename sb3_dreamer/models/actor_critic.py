@@ -23,7 +23,7 @@ _CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
     "tanh_gaussian": distributions.TanhGaussian,
     "truncated_gaussian": distributions.TruncatedGaussian,
 }
-_RETURN_RANGE_RATE, _CENTER_RATE = 0.01, 0.05
+_RETURN_RANGE_RATE, _CENTER_RATE = 0.01, 0.2
 
 
 class Rollout(NamedTuple):
@@ -56,7 +56,7 @@ class ActorCritic(nn.Module):
     """Learns to maximise whichever reward it is given for an imagined rollout."""
 
     return_range: Tensor  # (2,), running 5th and 95th percentiles of the returns
-    value_center: Tensor  # the running mean return, or 0; the critic predicts the difference from it
+    value_center: Tensor  # the share of the value that all states have in common, or 0; the critic adds the rest
     critic_updates: Tensor
     memory_use: Tensor  # running distance, from 0 to 1, between its actions with and without memory
 
@@ -147,7 +147,9 @@ class ActorCritic(nn.Module):
 
         center = self.value_center
         if settings.center_values:
-            moved = center.lerp(pool(returns[0]).mean(), _CENTER_RATE)
+            # Following the critic's mean error, and not the mean return, keeps the two from overshooting together.
+            error = targets.critic_weight * (returns - value[targets.first_state : -1].detach())
+            moved = center + _CENTER_RATE * pool(error).mean()
             center = moved.where(moved.isfinite(), center)
 
         credited = len(targets.credit)
