@@ -12,7 +12,7 @@ BLOCKS = 8  # independent maps in a block-linear layer
 Activation = Literal["elu", "relu", "silu", "tanh"]
 Exploration = Literal["none", "plan2explore"]
 Representation = Literal["decoder", "decoder_free"]
-ScalarHeadKind = Literal["gaussian", "symlog", "symexp", "twohot"]
+ScalarHeadKind = Literal["gaussian", "symlog", "symexp", "square", "twohot"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Architecture(Checked):
     weight_init: Literal["glorot", "fan_in"]
 
     symlog_observations: bool
-    conv: Literal["unpadded", "strided", "pooled"]
+    conv: Literal["unpadded", "strided", "pooled", "patches"]
     conv_depth: Width
     conv_activation: Activation
 
@@ -59,6 +59,9 @@ class Architecture(Checked):
     ensemble_layers: DepthOrZero = 2
     ensemble_target: Literal["stochastic", "recurrent"] = "stochastic"
     latent_components: Annotated[int, Number(1, 1000, whole=True)] = 4
+    latent_velocity: bool = False
+    largest_image_side: Annotated[int, Number(1, 4096, whole=True)] = 4096
+    center_images: bool = False
     normalize_observations: bool = False
     normalize_rewards: bool = False
     pad_classes: bool = False

@@ -286,9 +286,16 @@ _RECIPE = _V3.but(
 )
 
 
+_FOR_PICTURES: dict[str, Any] = dict(
+    architecture=dict(conv="patches", largest_image_side=32, center_images=True, latent_velocity=True),
+)
+
+
 def _fitted(preset: Preset, task: Task) -> Preset:
     """Give the latent room for every sensor and a learned code beside them, or for a code alone if there are many."""
-    numbers = task.numbers + 32 * task.has_images
+    if task.has_images:
+        preset = preset.but(**_FOR_PICTURES)
+    numbers = task.numbers + 16 * task.has_images
     latent_size = 8 * math.ceil((numbers + 5) / 8) if numbers <= _MOST_DIRECT_SENSORS else 64
     return preset.but(architecture=dict(latent_size=latent_size, recurrent_size=64 if latent_size <= 32 else 128))
 
@@ -303,8 +310,8 @@ GENERAL = replace(_RECIPE, adapt=_fitted).but(
         symlog_observations=False,
         normalize_observations=True,
         normalize_rewards=True,
-        reward_head="symexp",
-        critic_head="symexp",
+        reward_head="square",
+        critic_head="square",
         ensemble_target="stochastic",
     ),
     gamma=0.99,

@@ -92,6 +92,8 @@ class WorldModelLearning(Component):
 
     def after_step(self, result: Replayed, settings: Settings) -> None:
         self._model.rssm.follow_changes(result.states, result.batch.is_first, self._pool)
+        for name, scaler in self._model.preprocessor.pictures.items():
+            scaler.follow(result.batch.observation[name], self._pool)
 
 
 class MaskLearning(Component):

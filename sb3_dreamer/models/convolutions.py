@@ -1,4 +1,4 @@
-"""The three families of image network, each an encoder and a decoder for images of any size.
+"""The families of image network, each an encoder and a decoder for images of any size.
 
 A family works on a *canvas*: the image, padded with grey to sides that its strides divide.
 Encoders map (N, channels, *canvas) to features; decoders map a state (N, ...) back. Pixels are x / 255 - 0.5.
@@ -102,7 +102,7 @@ class Unpadded(ConvFamily):
 
 
 class Strided(ConvFamily):
-    """Padded stride-2 convolutions, as many as bring the image down to about 4 x 4. The cheapest family."""
+    """Padded stride-2 convolutions, as many as bring the image down to about 4 x 4."""
 
     def __init__(self, architecture: Architecture, shape: tuple[int, int, int]) -> None:
         super().__init__(architecture, shape)
@@ -149,8 +149,77 @@ class Pooled(ConvFamily):
         return self.layers.conv(kind, inputs, outputs, 5, 1, 2)
 
 
-CONV_FAMILIES: dict[str, type[Unpadded | Strided | Pooled]] = {
+class _Regrouping(nn.Module):
+    """Moves the pixels of each square of (N, height, width, channels) into channels, or with ``spreads``, back."""
+
+    def __init__(self, side: int, spreads: bool = False) -> None:
+        super().__init__()
+        self.side, self.spreads = side, spreads
+
+    def forward(self, grid: Tensor) -> Tensor:
+        (count, height, width, _), side = grid.shape, self.side
+        if self.spreads:
+            return grid.unflatten(-1, (side, -1)).transpose(2, 3).reshape(count, height * side, width * side, -1)
+        rows = grid.reshape(count, height // side, side, width // side, -1)
+        return rows.transpose(2, 3).flatten(-2)
+
+
+class _MoveChannels(nn.Module):
+    def __init__(self, source: int, destination: int) -> None:
+        super().__init__()
+        self.axes = source, destination
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.movedim(*self.axes)
+
+
+class _Code(nn.Module):
+    def forward(self, state: State) -> Tensor:
+        return state.features
+
+
+class Patches(ConvFamily):
+    """Convolutions whose windows do not overlap, 4 x 4 and then 2 x 2, and a dense layer. The cheapest family.
+
+    Each is one matrix product, which a CPU does several times as fast as a convolution with so few channels.
+    """
+
+    def __init__(self, architecture: Architecture, shape: tuple[int, int, int]) -> None:
+        super().__init__(architecture, shape)
+        self.grid = self._cells(8)
+        self.fine, self.coarse = self._depths(4, 8)
+        self.embedding_size = 2 * architecture.width
+
+    def encoder(self) -> nn.Module:
+        return nn.Sequential(
+            _MoveChannels(1, -1),
+            _Regrouping(4),
+            *self.layers.hidden(16 * self.channels, self.fine),
+            _Regrouping(2),
+            *self.layers.hidden(4 * self.fine, self.coarse),
+            nn.Flatten(),
+            *self.layers.hidden(math.prod(self.grid) * self.coarse, self.embedding_size // 2),
+            *self.layers.hidden(self.embedding_size // 2, self.embedding_size),
+        )
+
+    def decoder(self, feature_size: int) -> nn.Module:
+        return nn.Sequential(
+            _Code(),
+            *self.layers.mlp(feature_size, self.architecture.width, 1, math.prod(self.grid) * self.coarse),
+            nn.Unflatten(-1, (*self.grid, self.coarse)),
+            *self.layers.activation(self.coarse),
+            self.layers.linear(self.coarse, 4 * self.fine),
+            _Regrouping(2, spreads=True),
+            *self.layers.activation(self.fine),
+            self.layers.linear(self.fine, 16 * self.channels, scale=0.1),
+            _Regrouping(4, spreads=True),
+            _MoveChannels(-1, 1),
+        )
+
+
+CONV_FAMILIES: dict[str, type[Unpadded | Strided | Pooled | Patches]] = {
     "unpadded": Unpadded,
     "strided": Strided,
     "pooled": Pooled,
+    "patches": Patches,
 }

@@ -35,7 +35,7 @@ class Decoder(nn.Module):
         vector = {VECTOR: (codec.vector_size,)} if codec.vector_size > self.sensors else {}
         self.flat_shapes = {**vector, **codec.discrete_shapes}
         self.flat_sizes = [math.prod(shape) for shape in self.flat_shapes.values()]
-        self.image_shapes = codec.image_shapes
+        self.image_shapes = encoder.image_shapes
         self.mlp = None
         if self.flat_sizes:
             layers = LayerFactory(architecture)

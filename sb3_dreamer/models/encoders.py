@@ -10,6 +10,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.models.convolutions import CONV_FAMILIES
 from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.models.pictures import shrunk
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 
@@ -22,7 +23,8 @@ class Encoder(nn.Module):
         flat_size = codec.vector_size + sum(map(math.prod, codec.discrete_shapes.values()))
         layers = LayerFactory(architecture)
         self.mlp = layers.hidden(flat_size, architecture.width, architecture.encoder_layers) if flat_size else None
-        families = {name: CONV_FAMILIES[architecture.conv](architecture, s) for name, s in codec.image_shapes.items()}
+        self.image_shapes = {name: shrunk(architecture, shape) for name, shape in codec.image_shapes.items()}
+        families = {name: CONV_FAMILIES[architecture.conv](architecture, s) for name, s in self.image_shapes.items()}
         self.convs = nn.ModuleDict({name: family.encoder() for name, family in families.items()})
         self.canvases = {name: family.canvas for name, family in families.items()}
         has_room = architecture.latent == "mixture" and codec.vector_size < architecture.latent_size

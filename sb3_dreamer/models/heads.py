@@ -68,6 +68,21 @@ class SymexpHead(SymlogHead):
         return 0.5 * ((prediction - torch.stack(targets, -1)) / (1 + prediction.detach().abs())).square().sum(-1)
 
 
+class SquareHead(GaussianHead):
+    """Predicts y (1 + |y|) from an output y, and is scored by half the squared error, relative to that slope.
+
+    It settles on the mean, and spans a wide range. An exponential would span more, but would make an enormous value
+    of any state that it has not seen, which the actor would then seek out.
+    """
+
+    def mean(self, output: Tensor) -> Tensor:
+        return (output * (1 + output.abs())).squeeze(-1)
+
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        errors = self.mean(output).unsqueeze(-1) - torch.stack(targets, -1)
+        return 0.5 * (errors / (1 + 2 * output.detach().abs())).square().sum(-1)
+
+
 class TwoHotHead(ScalarHead):
     """Cross-entropy over exponentially spaced bins."""
 
@@ -91,5 +106,6 @@ SCALAR_HEADS: dict[str, type[GaussianHead | TwoHotHead]] = {
     "gaussian": GaussianHead,
     "symlog": SymlogHead,
     "symexp": SymexpHead,
+    "square": SquareHead,
     "twohot": TwoHotHead,
 }

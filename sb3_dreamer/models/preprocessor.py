@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.maths.transforms import restore_tails, squash_tails, symexp, symlog
+from sb3_dreamer.models.pictures import PictureScaler
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 _LINEAR_RANGE = 5.0  # standard deviations, beyond which a spike grows only by its logarithm
@@ -55,14 +56,16 @@ class Preprocessor(nn.Module):
 
     def __init__(self, architecture: Architecture, codec: ObservationCodec) -> None:
         super().__init__()
-        self._symlog, self._images = architecture.symlog_observations, list(codec.image_shapes)
+        self._symlog = architecture.symlog_observations
+        shapes = codec.image_shapes
+        self.pictures = nn.ModuleDict({name: PictureScaler(architecture, shape) for name, shape in shapes.items()})
         standardizes = architecture.normalize_observations and codec.vector_size
         self.sensors = Standardizer((codec.vector_size,)) if standardizes else None
         self.rewards = RewardStandardizer() if architecture.normalize_rewards else None
 
     def forward(self, observation: Observation) -> Observation:
         """Scale an observation to float32. One-hot entries stay as they are."""
-        scaled = observation | {name: observation[name].float() / 255 - 0.5 for name in self._images}
+        scaled = observation | {name: scaler(observation[name]) for name, scaler in self.pictures.items()}
         if (vector := observation.get(VECTOR)) is not None:
             vector = vector if self.sensors is None else squash_tails(self.sensors(vector), _LINEAR_RANGE)
             scaled[VECTOR] = symlog(vector.float()) if self._symlog else vector.float()
@@ -70,7 +73,7 @@ class Preprocessor(nn.Module):
 
     def inverse(self, scaled: Observation) -> Observation:
         """Undo the call, but for dtypes."""
-        observation = scaled | {name: (scaled[name] + 0.5) * 255 for name in self._images}
+        observation = scaled | {name: scaler.inverse(scaled[name]) for name, scaler in self.pictures.items()}
         if (vector := scaled.get(VECTOR)) is not None:
             vector = symexp(vector) if self._symlog else vector
             if self.sensors is not None:

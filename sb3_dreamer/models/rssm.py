@@ -31,13 +31,15 @@ class RSSM(nn.Module, ABC):
 
     latent: GaussianLatent | CategoricalLatent | MixtureLatent
 
-    def __init__(self, architecture: Architecture, action_size: int) -> None:
+    def __init__(self, architecture: Architecture, action_size: int, beside_cell: int = 0) -> None:
+        """``beside_cell`` counts the numbers of h that follow the cell's own."""
         super().__init__()
-        self.recurrent_size = size = architecture.recurrent_size
-        self.feature_size = size + self.latent.size
-        self.packed_size = size + self.latent.variables
+        self.cell_size = architecture.recurrent_size
+        self.recurrent_size = self.cell_size + beside_cell
+        self.feature_size = self.recurrent_size + self.latent.size
+        self.packed_size = self.recurrent_size + self.latent.variables
         self.cell: Cell = CELLS[architecture.cell](
-            LayerFactory(architecture), size, self.latent.size, action_size, architecture.rssm_width
+            LayerFactory(architecture), self.cell_size, self.latent.size, action_size, architecture.rssm_width
         )
 
     def initial(self, count: int, device: torch.device) -> State:
@@ -141,6 +143,9 @@ class MixtureRSSM(RSSM):
 
     So z is as good at an episode's first step as at any other. If the embedding begins with ``sensors``, z does too:
     no learned code is as exact as they are, or stays the same as the weights change. The rest of z is learned.
+
+    With ``latent_velocity``, h ends with the last change of z. A picture shows no speeds, and a cell is slow to learn
+    to subtract one code from the next.
     """
 
     latent: MixtureLatent
@@ -149,8 +154,9 @@ class MixtureRSSM(RSSM):
 
     def __init__(self, architecture: Architecture, embedding_size: int, action_size: int, sensors: int) -> None:
         self.latent = MixtureLatent(architecture.latent_size, architecture.latent_components)
-        super().__init__(architecture, action_size)
+        super().__init__(architecture, action_size, self.latent.size * architecture.latent_velocity)
         layers, width, self.sensors = LayerFactory(architecture), architecture.rssm_width, sensors
+        self._has_velocity = architecture.latent_velocity
         self.prior_net = layers.mlp(
             self.feature_size + action_size, width, architecture.prior_layers, self.latent.input_size, scale=0.1
         )
@@ -158,33 +164,37 @@ class MixtureRSSM(RSSM):
         self.register_buffer("change_size", torch.ones(self.latent.size))
         self.register_buffer("changes_seen", torch.zeros(()))
 
-    def prior(self, recurrent: Tensor, previous: Tensor, action: Tensor) -> Mixture:
-        """Predict z from h, and from the z and the action before it."""
-        output = self.prior_net(torch.cat([recurrent, previous, action], -1))
-        return self.latent.parameters(output, previous, self.change_size)
+    def prior(self, memory: Tensor, previous: State, action: Tensor) -> Mixture:
+        """Predict z from the cell's new ``memory``, and from the state and the action before it."""
+        velocity = [previous.recurrent[..., self.cell_size :]] if self._has_velocity else []
+        output = self.prior_net(torch.cat([memory, *velocity, previous.stochastic, action], -1))
+        return self.latent.parameters(output, previous.stochastic, self.change_size)
 
     def observe_step(
         self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
     ) -> State:
-        return State(self._advance(state, *self._prepare(action, is_first)), self._code(embedding))
+        action, keep = self._prepare(action, is_first)
+        memory = self._advance(self._of_cell(state), action, keep)
+        return self._state(memory, state.stochastic, self._code(embedding), keep)
 
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
-        recurrent = self.cell(*state, self.cell.embed_action(action))
-        return State(recurrent, self.latent.sample(self.prior(recurrent, state.stochastic, action), noise))
+        memory = self.cell(*self._of_cell(state), self.cell.embed_action(action))
+        return self._state(memory, state.stochastic, self.latent.sample(self.prior(memory, state, action), noise))
 
     def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
-        stochastic, steps, latent = self._code(embedding), [], self.latent
-        for code, *inputs in zip(stochastic, *self._prepare(action, is_first), strict=True):
-            state = State(self._advance(state, *inputs), code)
-            steps.append(state.recurrent)
-        states = State(torch.stack(steps), stochastic)
+        codes, (embedded, keep), latent = self._code(embedding), self._prepare(action, is_first), self.latent
+        steps = [self._of_cell(state)]
+        for code, *inputs in zip(codes, embedded, keep, strict=True):
+            steps.append(State(self._advance(steps[-1], *inputs), code))
+        memory = torch.stack([step.recurrent for step in steps[1:]])
+        states = self._state(memory, torch.cat([state.stochastic[None], codes[:-1]]), codes, keep)
         # Row 0 follows a stored state, which older weights made. An episode's first row follows nothing.
-        prior, follows = self.prior(states.recurrent[1:], stochastic[:-1], action[1:]), ~is_first[1:]
+        prior, follows = self.prior(memory[1:], State(*(part[:-1] for part in states)), action[1:]), ~is_first[1:]
         fixed_prior = Mixture(*(part.detach() for part in prior))
-        kl_prior = follows * latent.surprise(stochastic[1:].detach(), prior)
-        kl_posterior = follows * latent.surprise(stochastic[1:], fixed_prior)
+        kl_prior = follows * latent.surprise(codes[1:].detach(), prior)
+        kl_posterior = follows * latent.surprise(codes[1:], fixed_prior)
         # Without this noise the codes would shrink until any prediction of them was right.
-        to_decode = self.decodable(states._replace(stochastic=latent.blurred(stochastic, noise)))
+        to_decode = self.decodable(states._replace(stochastic=latent.blurred(codes, noise)))
         return Filtered(states, to_decode, kl_prior, kl_posterior, {"prior_entropy": latent.entropy(fixed_prior)})
 
     def decodable(self, state: State) -> State:
@@ -197,6 +207,15 @@ class MixtureRSSM(RSSM):
         size = self.change_size[: self.sensors]
         moved = size.square().lerp(squares, rate).sqrt().clamp(min=_SMALLEST_CHANGE)
         size.copy_(moved.where(moved.isfinite(), size))
+
+    def _of_cell(self, state: State) -> State:
+        return state._replace(recurrent=state.recurrent[..., : self.cell_size]) if self._has_velocity else state
+
+    def _state(self, memory: Tensor, previous: Tensor, code: Tensor, keep: Tensor | None = None) -> State:
+        if not self._has_velocity:
+            return State(memory, code)
+        velocity = (code - previous) / self.change_size
+        return State(torch.cat([memory, velocity if keep is None else velocity.where(keep, 0)], -1), code)
 
     def _code(self, embedding: Tensor) -> Tensor:
         sensors, rest = embedding.tensor_split([self.sensors], -1)

@@ -1,0 +1,75 @@
+"""Pictures between the env's bytes and what the networks read."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_dreamer.config.architecture import Architecture
+
+Shape = tuple[int, int, int]  # height, width, channels
+
+_TOTAL_VARIANCE = 100.0  # of a centred picture, whatever its size and contrast
+_RATE, _SMALLEST_SCALE = 0.001, 0.01
+
+
+def shrinkage(architecture: Architecture, shape: Shape) -> int:
+    """Give the side of the squares that each become one pixel."""
+    return math.ceil(max(shape[:2]) / architecture.largest_image_side)
+
+
+def shrunk(architecture: Architecture, shape: Shape) -> Shape:
+    """Give the shape in which the networks see a picture."""
+    factor = shrinkage(architecture, shape)
+    return math.ceil(shape[0] / factor), math.ceil(shape[1] / factor), shape[2]
+
+
+class PictureScaler(nn.Module):
+    """Shrinks (..., height, width, channels) bytes by averaging, and scales them to -0.5..0.5.
+
+    With ``center_images`` it then takes away the running mean picture and divides by one running scale. What never
+    changes drops out, so a small or faint thing that moves is all that there is to reconstruct.
+    """
+
+    center: Tensor
+    scale: Tensor
+    batches_seen: Tensor
+
+    def __init__(self, architecture: Architecture, shape: Shape) -> None:
+        super().__init__()
+        self._shape, self._factor, self._centers = shape, shrinkage(architecture, shape), architecture.center_images
+        if self._centers:
+            self.register_buffer("center", torch.zeros(shrunk(architecture, shape)))
+            self.register_buffer("scale", torch.ones(()))
+            self.register_buffer("batches_seen", torch.zeros(()))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        scaled = (pixels.float() if self._factor == 1 else self._means(pixels)) / 255 - 0.5
+        return (scaled - self.center) / self.scale if self._centers else scaled
+
+    def inverse(self, scaled: Tensor) -> Tensor:
+        """Undo the call, giving every pixel of a square the same colour."""
+        pixels = ((scaled * self.scale + self.center if self._centers else scaled) + 0.5) * 255
+        pixels = pixels.repeat_interleave(self._factor, -3).repeat_interleave(self._factor, -2)
+        return pixels[..., : self._shape[0], : self._shape[1], :]
+
+    def follow(self, scaled: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
+        """Move the statistics towards those of (T, B, ...) pictures that they have scaled."""
+        if not self._centers:
+            return
+        rows = scaled[0]  # a sequence's other pictures would add little
+        mean, squares = pool(rows.mean(0)[None]).mean(0), pool(rows.square().mean(0)[None]).mean(0)
+        rate = self.batches_seen.add_(1).reciprocal().clamp(min=_RATE)
+        variance = (squares - rate * mean.square()).sum().clamp(min=0) / _TOTAL_VARIANCE
+        self.center.add_(rate * self.scale * mean)
+        self.scale.copy_((self.scale * (1 - rate + rate * variance).sqrt()).clamp(min=_SMALLEST_SCALE))
+
+    def _means(self, pixels: Tensor) -> Tensor:
+        factor, (height, width, _) = self._factor, self._shape
+        if height % factor or width % factor:
+            pixels = F.pad(pixels, (0, 0, 0, -width % factor, 0, -height % factor))
+        rows = pixels.unflatten(-3, (-1, factor)).unbind(-3)
+        summed = sum(rows[1:], rows[0].float()).unflatten(-2, (-1, factor)).unbind(-2)
+        return sum(summed[1:], summed[0]) / factor**2
