@@ -69,6 +69,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param buffer_size: Most rows in replay
     :param replay_buffer_kwargs: ``online_queue``, ``store_latents``, and ``storage`` and ``folder`` for replay on disk
     :param learning_starts: Random steps before training, once in the agent's life
+    :param pretraining_updates: Extra updates as soon as those steps are over
     :param batch_size: Sequences in a batch
     :param batch_length: Steps in a sequence
     :param train_ratio: Replayed steps for each collected step. Fractions of an update carry over
@@ -97,7 +98,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param actor_gradient: Through the world model, by REINFORCE, or ``"auto"``: REINFORCE for discrete actions only
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
-    :param memoryless_coef: Weight of the loss that has the actor do without its state what it does with it
+    :param memoryless_fraction: Share of the rollouts in which the actor has no memory, as in a predict with no state
     :param center_values: Have the critic predict the difference from the running mean return
     :param scale_returns: Divide the actor's objective by the running range of the returns, if above 1
     :param slow_critic: Use a slow copy of the critic to bootstrap from, to regularise towards, or not at all
@@ -143,6 +144,7 @@ class Dreamer(ModelBasedAlgorithm):
         buffer_size: int | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         learning_starts: int | None = None,
+        pretraining_updates: int | None = None,
         batch_size: int | None = None,
         batch_length: int | None = None,
         train_ratio: float | None = None,
@@ -170,7 +172,7 @@ class Dreamer(ModelBasedAlgorithm):
         actor_gradient: Literal["auto", "dynamics", "reinforce"] | None = None,
         ent_coef: float | None = None,
         saturation_coef: float | None = None,
-        memoryless_coef: float | None = None,
+        memoryless_fraction: float | None = None,
         center_values: bool | None = None,
         scale_returns: bool | None = None,
         slow_critic: Literal["none", "bootstrap", "regularizer"] | None = None,

@@ -7,6 +7,7 @@ from sb3_dreamer import Dreamer
 from tests.tasks import Echo
 
 TINY = dict(size="tiny", batch_size=4, batch_length=6, horizon=3, learning_starts=10, seed=0, device="cpu")
+TINY |= dict(pretraining_updates=0)
 VERSIONS = ["dreamer-v1", "dreamer-v2", "dreamer-v3"]
 
 

@@ -85,4 +85,4 @@ def test_every_preset_size_and_network_setting_is_described():
 def test_the_table_of_arguments_is_up_to_date():
     page = arguments.PAGE.read_text()
     assert arguments.with_table(page) == page, "Run python docs/arguments.py"
-    assert "| `gamma` | Discount | 0.98 |" in page
+    assert "| `gamma` | Discount | 0.99 |" in page

@@ -12,7 +12,7 @@ BLOCKS = 8  # independent maps in a block-linear layer
 Activation = Literal["elu", "relu", "silu", "tanh"]
 Exploration = Literal["none", "plan2explore"]
 Representation = Literal["decoder", "decoder_free"]
-ScalarHeadKind = Literal["gaussian", "symlog", "symexp", "square", "twohot"]
+ScalarHeadKind = Literal["gaussian", "symlog", "square", "twohot"]
 
 
 @dataclass(frozen=True)

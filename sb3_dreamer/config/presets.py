@@ -89,7 +89,7 @@ _V1 = Preset(
         ensemble_layers=4,
     ),
     settings=dict(
-        **Settings.defaults(),
+        **Settings.defaults() | dict(pretraining_updates=100),
         gamma=0.99,
         discount_in_continue=True,
         reconstruction_coef=0.5,
@@ -320,7 +320,7 @@ GENERAL = replace(_RECIPE, adapt=_fitted).but(
     free_nats=0.0,
     horizon=10,
     imagination_fraction=0.25,
-    memoryless_coef=0.1,
+    memoryless_fraction=0.25,
     center_values=True,
     max_grad_norm=1000.0,
     learning_starts=500,

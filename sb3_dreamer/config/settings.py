@@ -65,7 +65,7 @@ class BehaviorSettings(Checked):
     target_update_interval: Count
     replay_critic_coef: NonNegative
     saturation_coef: NonNegative = 0.0
-    memoryless_coef: NonNegative = 0.0
+    memoryless_fraction: Annotated[float, Number(0, 0.5)] = 0.0
     center_values: bool = False
 
     def __post_init__(self) -> None:
@@ -119,6 +119,7 @@ class RunSettings(Checked):
     critic_learning_rate: OptionalScheduled
     exploration_noise: Scheduled
     exploration_steps: Annotated[int | None, Number(0, whole=True, or_none=True)] = None
+    pretraining_updates: CountOrZero = 0
     noise_span: Annotated[int, Number(1, _LONGEST_SEQUENCE, whole=True)] = 1
     store_executed_action: bool = False
     async_collection: Literal["real_time", True, False] = False

@@ -10,7 +10,6 @@ import torch
 from torch import Generator, Tensor, nn
 
 from sb3_dreamer.config.settings import Settings
-from sb3_dreamer.maths.action_distributions import FORBIDDEN
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
 from sb3_dreamer.models.layers import frozen
@@ -21,8 +20,6 @@ from sb3_dreamer.models.world_model import Replayed, WorldModel
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import ObservationCodec
-
-_MEMORY_USE_RATE = 0.02
 
 
 class Trained(NamedTuple):
@@ -156,6 +153,7 @@ class BehaviorLearning(Component):
     def after_step(self, result: Imagined, settings: Settings) -> None:
         self._agent.return_range.copy_(result.returns.running_range)
         self._agent.value_center.copy_(result.returns.center)
+        self._agent.memory_use.copy_(result.returns.memory_use)
         self._agent.update_slow_critic(settings.behavior)
 
     def _reward(self, rollout: Rollout, task_reward: Tensor, settings: Settings) -> Tensor:
@@ -208,37 +206,6 @@ class ReplayCritic(Component):
         return Terms({"replay_critic": Loss(errors, settings.replay_critic_coef)}, {})
 
 
-class MemorylessActor(Component):
-    """Teaches the actor to do from a fresh state, as in ``predict(observation)``, what it does with its memory.
-
-    What it cannot learn of that is a measure of how much the task needs memory.
-    """
-
-    def __init__(self, policy: DreamerPolicy) -> None:
-        self._rssm, self._agent = policy.world_model.rssm, policy.actor_critic
-
-    def is_active(self, settings: Settings, explores: bool) -> bool:
-        return settings.behavior.memoryless_coef > 0
-
-    def terms(self, forward: Forward, noise: None) -> Terms:
-        imagined, agent = forward.results["behavior"], self._agent
-        embedding, action, is_last = (
-            part.flatten(0, 1)[imagined.starts]
-            for part in (forward.replayed.embedding.detach(), forward.batch.action, forward.batch.is_last)
-        )
-        with torch.no_grad():
-            nothing = self._rssm.initial(len(action), action.device)
-            fresh = self._rssm.observe_step(nothing, embedding, action, torch.ones_like(is_last), None)
-        output, wanted = agent.actor(fresh.features).float(), imagined.rollout.actor_output[0].detach()
-        output = output.where(wanted != FORBIDDEN, FORBIDDEN)
-        errors = (output - wanted).square().mean(-1) * ~is_last
-        gap = forward.pool(agent.distribution.distance(output.detach(), wanted) * ~is_last).mean()
-        return Terms({"memoryless": Loss(errors, forward.settings.behavior.memoryless_coef)}, {"memory_use": gap}, gap)
-
-    def after_step(self, result: Tensor, settings: Settings) -> None:
-        self._agent.memory_use.lerp_(result.nan_to_num(0, 0, 0), _MEMORY_USE_RATE)
-
-
 class AuxiliaryLearning(Component):
     """Adds the user's own losses, and trains the module that gives them."""
 
@@ -256,7 +223,6 @@ def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> di
         "world_model": WorldModelLearning(policy.world_model, pool),
         "behavior": BehaviorLearning(policy.world_model, policy.actor_critic, policy.mask_head),
         "replay_critic": ReplayCritic(policy.actor_critic),
-        "memoryless": MemorylessActor(policy),
     }
     if policy.explorer is not None:
         components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer, policy.mask_head)

@@ -37,7 +37,7 @@ class Counters:
     rollout_steps: int = 0  # of all envs at once, as train_freq counts them
     rollout_episodes: int = 0
     rollout_training_steps: int = 0
-    postponed_updates: int = 0  # due, but cut short by a signal
+    postponed_updates: int = 0  # due: those of pretraining, and those that a signal cut short
 
     @property
     def train_ratio(self) -> float:
@@ -53,6 +53,8 @@ class Counters:
         self.collected_steps += steps
         past_random = max(self.collected_steps - self.random_steps(settings.learning_starts), 0)
         earning = min(steps, past_random) if can_sample else 0
+        if earning and not self.training_steps and (settings.train_ratio or settings.gradient_steps):
+            self.postponed_updates += settings.pretraining_updates
         self.training_steps += earning
         self.owed_rows += earning * (settings.train_ratio or 0)
         self.rollout_steps += 1

@@ -23,7 +23,7 @@ _CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
     "tanh_gaussian": distributions.TanhGaussian,
     "truncated_gaussian": distributions.TruncatedGaussian,
 }
-_RETURN_RANGE_RATE, _CENTER_RATE = 0.01, 0.2
+_RETURN_RANGE_RATE, _CENTER_RATE, _MEMORY_USE_RATE = 0.01, 0.2, 0.005
 
 
 class Rollout(NamedTuple):
@@ -40,6 +40,16 @@ class Returns(NamedTuple):
     of_starts: Tensor  # (N,)
     running_range: Tensor  # (2,), the next value of ``return_range``
     center: Tensor  # the next value of ``value_center``
+    memory_use: Tensor  # its next value
+
+
+def _forgets(starts: Tensor, settings: BehaviorSettings) -> Tensor:
+    """Flag the rollouts (N,) in which the actor has no memory."""
+    return torch.arange(len(starts), device=starts.device) < int(settings.memoryless_fraction * len(starts))
+
+
+def _if_finite(moved: Tensor, before: Tensor) -> Tensor:
+    return moved.where(moved.isfinite(), before)
 
 
 def _distribution(architecture: Architecture, actions: ActionCodec) -> distributions.ActionDistribution:
@@ -58,7 +68,7 @@ class ActorCritic(nn.Module):
     return_range: Tensor  # (2,), running 5th and 95th percentiles of the returns
     value_center: Tensor  # the share of the value that all states have in common, or 0; the critic adds the rest
     critic_updates: Tensor
-    memory_use: Tensor  # running distance, from 0 to 1, between its actions with and without memory
+    memory_use: Tensor  # the running share of the returns' range that a rollout loses if the actor has no memory
 
     def __init__(self, architecture: Architecture, actions: ActionCodec, feature_size: int) -> None:
         super().__init__()
@@ -97,12 +107,20 @@ class ActorCritic(nn.Module):
     ) -> Rollout:
         """Roll the policy out from constant states (N, ...). Under REINFORCE, only the actor builds a graph.
 
+        In the first ``memoryless_fraction`` of the rollouts, the actor sees each state as an episode's first. That is
+        all that ``predict(observation)`` shows it, and so it learns to do without memory wherever it can.
+
         :param legality: Given a step's number and its features, says which actions may be taken
         """
-        steps = []
+        steps, forgets = [], _forgets(state.recurrent, settings).unsqueeze(-1)
+        with torch.no_grad():
+            first = rssm.first_recurrent(noise.action.device) if settings.memoryless_fraction else None
         for step, (action_noise, prior_noise) in enumerate(zip(noise.action, noise.prior, strict=True)):
             features = state.features
-            action, output, draw = self.act(features, action_noise, legality(step, features) if legality else None)
+            seen = (
+                features if first is None else State(first.where(forgets, state.recurrent), state.stochastic).features
+            )
+            action, output, draw = self.act(seen, action_noise, legality(step, features) if legality else None)
             state = rssm.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
             steps.append((features, output, draw))
         visited, outputs, draws = zip(*steps, strict=True)
@@ -142,15 +160,21 @@ class ActorCritic(nn.Module):
         running_range, scale = self.return_range, torch.ones_like(self.return_range[0])
         if settings.scale_returns:
             moved = running_range.lerp(percentiles(pool(returns), 0.05, 0.95), _RETURN_RANGE_RATE)
-            running_range = moved.where(moved.isfinite(), running_range)
+            running_range = _if_finite(moved, running_range)
             scale = (running_range[1] - running_range[0]).clamp(min=1)  # or sparse reward would amplify noise
 
-        center = self.value_center
+        # The critic values the actor that has its memory.
+        center, memory_use, critic_weight = self.value_center, self.memory_use, targets.critic_weight
+        surplus = critic_weight * (returns - value[targets.first_state : -1].detach())
+        if settings.memoryless_fraction:
+            forgets = _forgets(start_alive, settings).float()
+            with_memory, without = (flags / flags.mean().clamp(min=1e-6) for flags in (1 - forgets, forgets))
+            lost = pool(surplus[0] * (with_memory - without)).mean() / scale
+            memory_use = _if_finite(memory_use.lerp(lost, _MEMORY_USE_RATE), memory_use)
+            critic_weight, surplus = critic_weight * with_memory, surplus * with_memory
         if settings.center_values:
             # Following the critic's mean error, and not the mean return, keeps the two from overshooting together.
-            error = targets.critic_weight * (returns - value[targets.first_state : -1].detach())
-            moved = center + _CENTER_RATE * pool(error).mean()
-            center = moved.where(moved.isfinite(), center)
+            center = _if_finite(center + _CENTER_RATE * pool(surplus).mean(), center)
 
         credited = len(targets.credit)
         output, draw = rollout.actor_output[:credited], rollout.draw[:credited]
@@ -168,15 +192,15 @@ class ActorCritic(nn.Module):
             objective = objective - settings.saturation_coef * self.distribution.saturation(output)
 
         errors = self.critic_errors(rollout.features[targets.first_state : -1].detach(), returns, settings)
-        losses = {"actor": Loss(-targets.actor_weight * objective), "critic": Loss(targets.critic_weight * errors)}
+        losses = {"actor": Loss(-targets.actor_weight * objective), "critic": Loss(critic_weight * errors)}
         metrics = {
             "actor_entropy": entropy,
             "imagined_reward": reward[1:],
             "imagined_return": returns,
             "imagined_value": value,
             "return_scale": scale,
-        }
-        return Returns(returns[0], running_range, center), losses, metrics
+        } | ({"memory_use": memory_use} if settings.memoryless_fraction else {})
+        return Returns(returns[0], running_range, center, memory_use), losses, metrics
 
     def replay_errors(
         self, features: Tensor, batch: Batch, starts: Tensor, start_returns: Tensor, settings: BehaviorSettings

@@ -56,23 +56,12 @@ class SymlogHead(GaussianHead):
         return super().loss(output, *map(symlog, targets))
 
 
-class SymexpHead(SymlogHead):
-    """Half the squared error in raw units, relative to the size of the prediction.
-
-    Near its target this learns as the symlog head does. The divisor does not depend on the target, so it settles on
-    the targets' mean, where the symlog head settles on the mean of their symlogs and all but ignores rare large ones.
-    """
-
-    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
-        prediction = symexp(output)
-        return 0.5 * ((prediction - torch.stack(targets, -1)) / (1 + prediction.detach().abs())).square().sum(-1)
-
-
 class SquareHead(GaussianHead):
     """Predicts y (1 + |y|) from an output y, and is scored by half the squared error, relative to that slope.
 
-    It settles on the mean, and spans a wide range. An exponential would span more, but would make an enormous value
-    of any state that it has not seen, which the actor would then seek out.
+    The slope does not depend on the target, so it settles on the targets' mean, where the symlog head all but ignores
+    rare large ones. An exponential would span a wider range, but it makes enormous values of states that it has not
+    seen, and the actor then seeks those out.
     """
 
     def mean(self, output: Tensor) -> Tensor:
@@ -105,7 +94,6 @@ class TwoHotHead(ScalarHead):
 SCALAR_HEADS: dict[str, type[GaussianHead | TwoHotHead]] = {
     "gaussian": GaussianHead,
     "symlog": SymlogHead,
-    "symexp": SymexpHead,
     "square": SquareHead,
     "twohot": TwoHotHead,
 }

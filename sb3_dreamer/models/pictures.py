@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
 
@@ -68,8 +67,9 @@ class PictureScaler(nn.Module):
 
     def _means(self, pixels: Tensor) -> Tensor:
         factor, (height, width, _) = self._factor, self._shape
-        if height % factor or width % factor:
-            pixels = F.pad(pixels, (0, 0, 0, -width % factor, 0, -height % factor))
+        for axis, side in ((-3, height), (-2, width)):
+            if missing := -side % factor:  # the last row or column fills up its squares
+                pixels = torch.cat([pixels, *[pixels.narrow(axis, side - 1, 1)] * missing], axis)
         rows = pixels.unflatten(-3, (-1, factor)).unbind(-3)
         summed = sum(rows[1:], rows[0].float()).unflatten(-2, (-1, factor)).unbind(-2)
         return sum(summed[1:], summed[0]) / factor**2

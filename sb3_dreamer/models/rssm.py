@@ -34,7 +34,7 @@ class RSSM(nn.Module, ABC):
     def __init__(self, architecture: Architecture, action_size: int, beside_cell: int = 0) -> None:
         """``beside_cell`` counts the numbers of h that follow the cell's own."""
         super().__init__()
-        self.cell_size = architecture.recurrent_size
+        self.cell_size, self._action_size = architecture.recurrent_size, action_size
         self.recurrent_size = self.cell_size + beside_cell
         self.feature_size = self.recurrent_size + self.latent.size
         self.packed_size = self.recurrent_size + self.latent.variables
@@ -45,6 +45,13 @@ class RSSM(nn.Module, ABC):
     def initial(self, count: int, device: torch.device) -> State:
         """Make ``count`` all-zero states."""
         return State(*(torch.zeros(count, size, device=device) for size in (self.recurrent_size, self.latent.size)))
+
+    def first_recurrent(self, device: torch.device) -> Tensor:
+        """Give the h (1, D) that every episode begins with."""
+        nothing, action = self.initial(1, device), torch.zeros(1, self._action_size, device=device)
+        memory, beside = nothing.recurrent.tensor_split([self.cell_size], -1)
+        first = self.cell(memory, nothing.stochastic, self.cell.embed_action(action))
+        return torch.cat([first, beside], -1)
 
     @abstractmethod
     def observe_step(

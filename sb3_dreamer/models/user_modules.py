@@ -11,6 +11,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Batch, Loss, Losses, Observation
 from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.models.pictures import shrunk
 from sb3_dreamer.spaces.observations import ObservationCodec
 
 
@@ -29,6 +30,7 @@ class ExtractorEncoder(nn.Module):
                 f"{type(self.extractor).__name__} has no features_dim. Derive features_extractor_class from "
                 "stable_baselines3.common.torch_layers.BaseFeaturesExtractor."
             )
+        self.image_shapes = {name: shrunk(architecture, shape) for name, shape in codec.image_shapes.items()}
         self._codec, self._features, self.size = codec, int(features), architecture.width
         # Features come on any scale, and those of a frozen network need something that learns after them.
         self.mlp = LayerFactory(architecture).hidden(self._features, self.size, architecture.encoder_layers)

@@ -112,3 +112,9 @@ def test_a_callback_can_turn_training_on():
         return True
 
     assert tiny(train_ratio=0).learn(40, turn_on)._n_updates == 5
+
+
+def test_pretraining_comes_once_as_the_random_steps_end():
+    model = tiny(pretraining_updates=5)
+    assert [model.learn(steps)._n_updates for steps in (10, 1, 3, 8)] == [0, 5, 6, 8]
+    assert tiny(pretraining_updates=5, train_ratio=0).learn(20)._n_updates == 0

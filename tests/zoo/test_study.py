@@ -211,7 +211,7 @@ def test_a_study_of_the_first_release_goes_on_with_the_recipe_that_it_began_with
     folder = shutil.copytree(Path(__file__).parent / "released_study", Path("logs/dreamer/study_Pendulum-v1"))
     from_file = dry_run(f"--env Pendulum-v1 -conf {folder}/best.yml")
     assert from_file == dry_run("--env Pendulum-v1 --trial-id 1")
-    assert (from_file["free_nats"], from_file["memoryless_coef"], from_file["horizon"]) == (1, 0, 15)
+    assert (from_file["free_nats"], from_file["memoryless_fraction"], from_file["horizon"]) == (1, 0, 15)
     networks = from_file["policy_kwargs"]
     assert (networks["latent"], networks["width"], networks["normalize_observations"]) == ("gaussian", 32, False)
     run("train --env Pendulum-v1 -optimize --n-trials 1 --eval-episodes 1 --seed 0")

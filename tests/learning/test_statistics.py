@@ -1,0 +1,79 @@
+"""The units of sensors and rewards make no difference."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from benchmarks.known_tasks import OtherUnits, Risk
+from sb3_dreamer import Dreamer
+from sb3_dreamer.learning.statistics import sensor_statistics
+from tests.helpers import rows, same, tiny, weights
+from tests.tasks import Reach
+
+
+def statistics_of(column):
+    return [each.item() for each in sensor_statistics(np.array(column, float)[:, None])]
+
+
+def test_a_sensor_gets_its_mean_and_spread_however_large_its_offset():
+    assert statistics_of(1e9 + np.array([-2, -1, 0, 1, 2] * 20) / 8) == pytest.approx([1e9, 2**0.5 / 8], abs=1e-6)
+
+
+def test_constant_sensors_and_flags_get_no_scale():
+    assert statistics_of([350] * 50) == [350, 0]
+    assert statistics_of([0, 0, 1] * 20) == [0, 0]
+
+
+def test_a_spike_hardly_moves_the_statistics():
+    assert statistics_of([-1, 1] * 500 + [1e12]) == pytest.approx([0, 1], abs=0.05)
+
+
+def test_a_sensor_that_mostly_rests_is_scaled_by_how_far_it_moves():
+    assert statistics_of([0] * 998 + [400, -400]) == [0, 100]
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-3, 0), (1e4, 0), (1, 100)])
+def test_an_update_has_the_same_losses_in_any_units(scale, shift):
+    def losses(env):
+        model = tiny(env=env, learning_starts=40, replay_buffer_kwargs=dict(store_latents=False)).learn(44)
+        return {name: value for name, value in model.logger.name_to_value.items() if name.endswith("_loss")}
+
+    plain = losses(Reach())
+    assert plain["train/reward_loss"] > 0.1
+    assert losses(OtherUnits(Reach(), 0, scale, shift)) == pytest.approx(plain, rel=1e-3, abs=1e-4)
+
+
+def test_rewards_are_not_shifted_where_that_would_pay_for_ending_or_staying():
+    rewards = tiny(env=Risk(), learning_starts=40).learn(44).policy.world_model.preprocessor.rewards
+    assert (rewards.center, rewards.scale) == (0, 1)
+
+
+def test_a_sensor_that_first_moves_late_is_scaled_from_then_on():
+    class Late(gym.ObservationWrapper):
+        size = 0.0
+
+        def observation(self, observation):
+            return (0.5 + self.size * observation).astype(np.float32)
+
+    model = tiny(env=(env := Late(Reach())), train_ratio=24).learn(15)
+    sensors = model.policy.world_model.preprocessor.sensors
+    assert sensors(torch.tensor([0.5])) == 0
+    env.size = 1e-4
+    model.learn(20, reset_num_timesteps=False)
+    assert 2e-5 < sensors.scale < 2e-4
+
+
+def test_replay_stays_raw_and_the_statistics_are_saved_and_never_moved_by_evaluation(tmp_path):
+    def env():
+        return OtherUnits(Reach(), 0, 1e4)
+
+    model = tiny(env=env()).learn(30)
+    assert abs(rows(model)["reward"]).max() > 1000
+    before = weights(model)
+    evaluate_policy(model, make_vec_env(env), 2)
+    model.save(tmp_path / "agent")
+    assert same(weights(Dreamer.load(tmp_path / "agent")), before)
+    assert before["world_model.preprocessor.sensors.center"].item() == pytest.approx(env().offset.item(), rel=1e-5)

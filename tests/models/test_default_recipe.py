@@ -1,0 +1,108 @@
+"""The parts that set the default apart from the published presets."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sb3_dreamer.config.resolve import resolve_architecture
+from sb3_dreamer.maths.latents import Mixture, MixtureLatent
+from sb3_dreamer.maths.records import State
+from sb3_dreamer.models.heads import SCALAR_HEADS
+from tests.helpers import perturb, rows, tiny, with_batch
+from tests.tasks import Echo
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+@pytest.mark.parametrize("head", ["reward_head", "critic_head"])
+def test_the_heads_rest_at_the_mean_of_a_rare_penalty(head, scale):
+    architecture = resolve_architecture({})
+    head = SCALAR_HEADS[getattr(architecture, head)](architecture, 1, 0)
+    outcomes, outputs = scale * torch.tensor([5.0] * 9 + [-100]), torch.linspace(-30, 1, 31_000)[:, None]
+    outputs.requires_grad_()
+    sum(head.loss(outputs, outcome.expand(len(outputs))).sum() for outcome in outcomes).backward()
+    assert head.mean(outputs[outputs.grad.abs().argmin()]).item() == pytest.approx(-5.5 * scale, rel=0.02)
+
+
+def two_futures():
+    means = torch.tensor([[-1.0], [1.0]])
+    return Mixture(torch.tensor([0.7, 0.3]).log(), means, torch.zeros(1), torch.tensor([10.0]), torch.tensor([2.0]))
+
+
+def test_a_mixture_draws_each_future_at_its_rate_and_never_their_average():
+    latent, many = MixtureLatent(1, 2), Mixture(*(part.expand(4000, *part.shape) for part in two_futures()))
+    drawn = latent.sample(many, latent.noise((4000,), "cpu", None))
+    assert drawn.round(decimals=4).unique().tolist() == [8, 12]
+    assert (drawn > 10).float().mean() == pytest.approx(0.3, abs=0.03)
+    assert latent.sample(two_futures(), None).item() == pytest.approx(8)
+
+
+def test_the_surprise_is_that_of_the_future_that_came():
+    surprise = [MixtureLatent(1, 2).surprise(torch.tensor([z]), two_futures()).item() for z in (8, 12, 12.2)]
+    assert surprise == pytest.approx([-math.log(0.7), -math.log(0.3), 0.5 - math.log(0.3)], abs=1e-4)
+
+
+def test_the_state_holds_the_sensors_and_their_last_change_within_an_episode():
+    learner, batch, noise = with_batch(policy_kwargs=dict(latent_velocity=True))
+    rssm = learner.policy.world_model.rssm
+    rssm.change_size.fill_(0.5)
+    replayed = learner.evaluate(batch, noise).results["world_model"]
+    sensors, (recurrent, stochastic) = batch.observation["vector"], replayed.states
+    assert_close(stochastic[..., :4], replayed.batch.observation["vector"])
+    assert batch.is_first[1:].any()
+    assert abs(sensors.diff(dim=0)).max() > 0.5
+    assert_close(recurrent[1:, :, 32:], stochastic.diff(dim=0) / 0.5 * ~batch.is_first[1:, :, None])
+
+    state = rssm.unpack(batch.context)
+    for step in range(len(recurrent)):
+        state = rssm.observe_step(state, replayed.embedding[step], batch.action[step], batch.is_first[step], None)
+    assert_close(state.recurrent, recurrent[-1])
+    dreamt = rssm.imagine_step(state, batch.action[0], None)
+    assert_close(dreamt.recurrent[:, 32:], (dreamt.stochastic - state.stochastic) / 0.5)
+
+
+def test_the_unit_of_a_change_is_its_root_mean_square():
+    rssm, steps = tiny().policy.world_model.rssm, torch.tensor([0.0, 3, -1, 50]).view(4, 1, 1).expand(4, 1, 8)
+    rssm.follow_changes(State(None, steps), torch.tensor([[True], [False], [False], [True]]), lambda shares: shares)
+    assert rssm.change_size.tolist() == pytest.approx([(25 / 3) ** 0.5] * 4 + [1] * 4)
+
+
+def test_some_rollouts_show_the_actor_what_a_predict_with_no_state_does_and_the_critic_skips_them():
+    learner, batch, noise = with_batch(memoryless_fraction=0.25, imagination_fraction=0.5)
+    policy = learner.policy
+    perturb(policy)
+    evaluation = learner.evaluate(batch, noise)
+    imagined = evaluation.results["behavior"]
+    observation = {"vector": batch.observation["vector"].flatten(0, 1)[imagined.starts]}
+    fresh = policy.world_model.observe(*policy.empty_memory(12), observation, torch.ones(12, dtype=bool), None)
+    is_alike = torch.isclose(policy.actor_critic.actor(fresh.features), imagined.rollout.actor_output[0], atol=1e-5)
+    is_first = batch.is_first.flatten()[imagined.starts]
+    assert not is_first[:3].all()
+    assert is_alike.all(-1).tolist() == [True] * 3 + is_first[3:].tolist()
+    assert evaluation.losses["critic"].values.any(0).tolist() == [False] * 3 + [True] * 9
+
+
+def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():
+    learner, batch, noise = with_batch(gamma=0.9, policy_kwargs=dict(head_output_scale=0))
+    agent, settings, centers = learner.policy.actor_critic, learner.settings.behavior, []
+    rollout = learner.evaluate(batch, noise).results["behavior"].rollout
+    ones = torch.ones(rollout.features.shape[:2])
+    for _ in range(250):
+        centers.append(agent.losses(rollout, 3 * ones, 0.9 * ones, ones[0], settings)[0].center)
+        agent.value_center.copy_(centers[-1])
+    assert max(centers) < 30.001
+    assert agent.value(rollout.features, settings).detach() == pytest.approx(30 * ones, abs=0.1)
+
+
+def test_exploration_is_correlated_in_time_and_still_uniform():
+    def actions(span):
+        model = tiny(env=Echo(lengths=[5000]), learning_starts=5000, noise_span=span).learn(1500)
+        return rows(model)["action"][1:, 0]
+
+    pink, white = actions(8), actions(1)
+    # The parts keep 0, 1/2, 3/4 and 7/8 of themselves at each step.
+    assert np.corrcoef(pink[1:], pink[:-1])[0, 1] == pytest.approx(0.53, abs=0.1)
+    assert abs(np.corrcoef(white[1:], white[:-1])[0, 1]) < 0.1
+    assert pink.std() == pytest.approx(white.std(), rel=0.1)

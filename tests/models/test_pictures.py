@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch.testing import assert_close
+
+from sb3_dreamer.config.resolve import resolve_architecture
+from sb3_dreamer.models.pictures import PictureScaler
+from tests.helpers import tiny
+from tests.tasks import AnySpaces
+
+
+def scaler(shape, **changes):
+    return PictureScaler(resolve_architecture(changes), shape)
+
+
+def test_each_square_becomes_its_mean_and_the_last_row_and_column_fill_theirs():
+    pixels = torch.tensor([[0, 40, 200], [80, 120, 100], [10, 30, 255]], dtype=torch.uint8)[None, ..., None]
+    shrinking = scaler((3, 3, 1), largest_image_side=2)
+    assert_close(shrinking(pixels)[0, ..., 0], torch.tensor([[60, 150], [20, 255]]) / 255 - 0.5)
+    restored = torch.tensor([[60.0, 60, 150], [60, 60, 150], [20, 20, 255]])
+    assert_close(shrinking.inverse(shrinking(pixels))[0, ..., 0], restored)
+
+
+@pytest.mark.parametrize("contrast", [20, 200])
+def test_centring_leaves_only_what_changes_at_one_size(contrast):
+    centring = scaler((8, 8, 3), center_images=True)
+    pixels = torch.randint(50, (8, 8, 3), dtype=torch.uint8).repeat(1, 2, 1, 1, 1)
+    pixels[0, 0, 2:6, 2:6] += contrast
+    for _ in range(3):
+        centring.follow(centring(pixels), lambda shares: shares)
+    expected = torch.zeros(1, 2, 8, 8, 3)
+    expected[0, :, 2:6, 2:6] = torch.tensor([1, -1]).view(2, 1, 1, 1) * (100 / 48) ** 0.5
+    assert_close(centring(pixels), expected, atol=1e-3, rtol=1e-3)
+    assert_close(centring.inverse(centring(pixels)), pixels.float(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("shape", "seen"), [((64, 64, 3), (32, 32, 3)), ((84, 84, 1), (28, 28, 1))])
+def test_the_default_shrinks_pictures_itself_and_dreams_them_at_full_size(shape, seen):
+    model = tiny(env=AnySpaces(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))).learn(14)
+    center = model.policy.world_model.preprocessor.pictures["image0"].center
+    assert center.shape == seen
+    assert center.any()
+    dream = model.imagine([np.zeros(shape, np.uint8)], None, [0, 1]).observations
+    assert sorted(dream.shape[-3:]) == sorted(shape)
