@@ -30,7 +30,7 @@ from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.checks import require_real_bounds
 from sb3_dreamer.spaces.composite import parts_of
 from sb3_dreamer.spaces.images import channels_come_first, is_image, shape_before_transposing
-from sb3_dreamer.spaces.observations import check_observation_space, subspaces
+from sb3_dreamer.spaces.observations import ObservationCodec, check_observation_space, subspaces
 
 
 def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
@@ -66,7 +66,8 @@ def describe_task(env: VecEnv) -> Task:
     """Gather what a preset may depend on."""
     entries = subspaces(env.observation_space).values()
     numbers = sum(math.prod(entry.shape) for entry in entries if not is_image(entry))
-    return Task(numbers, any(map(is_image, entries)), episode_steps(env))
+    channels = sum(shape[-1] for shape in ObservationCodec(env.observation_space).image_shapes.values())
+    return Task(numbers, channels, episode_steps(env))
 
 
 def transposed_keys(space: gym.Space, env: VecEnv | None) -> list[Hashable]:

@@ -61,6 +61,7 @@ class Architecture(Checked):
     latent_components: Annotated[int, Number(1, 1000, whole=True)] = 4
     latent_velocity: bool = False
     largest_image_side: Annotated[int, Number(1, 4096, whole=True)] = 4096
+    image_moments: Annotated[int, Number(0, 8, whole=True)] = 0
     center_images: bool = False
     normalize_observations: bool = False
     normalize_rewards: bool = False

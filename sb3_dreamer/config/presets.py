@@ -12,7 +12,7 @@ class Task(NamedTuple):
     """All that a preset may know of an env."""
 
     numbers: int  # in an observation, images aside, counting each discrete variable as one
-    has_images: bool
+    image_channels: int  # of all its images together
     episode_steps: int | None  # the time limit, if the env states one
 
 
@@ -288,15 +288,21 @@ _RECIPE = _V3.but(
 
 _FOR_PICTURES: dict[str, Any] = dict(
     architecture=dict(conv="patches", largest_image_side=32, center_images=True, latent_velocity=True),
+    batch_size=8,
+    imagination_fraction=0.5,
 )
 
 
 def _fitted(preset: Preset, task: Task) -> Preset:
     """Give the latent room for every sensor and a learned code beside them, or for a code alone if there are many."""
-    if task.has_images:
-        preset = preset.but(**_FOR_PICTURES)
-    numbers = task.numbers + 16 * task.has_images
-    latent_size = 8 * math.ceil((numbers + 5) / 8) if numbers <= _MOST_DIRECT_SENSORS else 64
+    numbers = task.numbers
+    if task.image_channels:
+        has_moments = numbers + 6 * task.image_channels <= _MOST_DIRECT_SENSORS
+        preset = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * has_moments))
+        numbers += 6 * task.image_channels + 8
+    latent_size = (
+        8 * math.ceil((numbers + 5) / 8) if numbers <= _MOST_DIRECT_SENSORS + 8 * bool(task.image_channels) else 64
+    )
     return preset.but(architecture=dict(latent_size=latent_size, recurrent_size=64 if latent_size <= 32 else 128))
 
 

@@ -30,7 +30,7 @@ def resolve(preset_name: str | None, arguments: Mapping[str, Any], task: Task | 
     """
     preset = GENERAL if preset_name is None else _look_up("preset", preset_name, PRESETS)
     if task is not None:
-        if needs_pixels(preset_name) and not task.has_images:
+        if needs_pixels(preset_name) and not task.image_channels:
             raise DreamerError(
                 f"The preset {preset_name!r} learns from pixels, and this env shows no picture. Pass its id, or "
                 "make_env(env, pixels=True), or choose the preset 'dmc'."

@@ -31,7 +31,7 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.discrete_names = list(codec.discrete_shapes)
-        self.sensors = encoder.sensors
+        self.sensors = min(encoder.sensors, codec.vector_size)
         vector = {VECTOR: (codec.vector_size,)} if codec.vector_size > self.sensors else {}
         self.flat_shapes = {**vector, **codec.discrete_shapes}
         self.flat_sizes = [math.prod(shape) for shape in self.flat_shapes.values()]

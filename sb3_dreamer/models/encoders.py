@@ -10,7 +10,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.models.convolutions import CONV_FAMILIES
 from sb3_dreamer.models.layers import LayerFactory
-from sb3_dreamer.models.pictures import shrunk
+from sb3_dreamer.models.pictures import Moments, moment_count, shrunk
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 
@@ -27,14 +27,18 @@ class Encoder(nn.Module):
         families = {name: CONV_FAMILIES[architecture.conv](architecture, s) for name, s in self.image_shapes.items()}
         self.convs = nn.ModuleDict({name: family.encoder() for name, family in families.items()})
         self.canvases = {name: family.canvas for name, family in families.items()}
-        has_room = architecture.latent == "mixture" and codec.vector_size < architecture.latent_size
-        self.sensors = codec.vector_size if has_room else 0  # that the embedding begins with, as they are
-        self.size = self.sensors + architecture.width * bool(flat_size)
+        degree, shapes = architecture.image_moments, self.image_shapes
+        self.moments = nn.ModuleDict({name: Moments(degree, shape) for name, shape in shapes.items() if degree})
+        moments = sum(moment_count(architecture, channels) for *_, channels in shapes.values())
+        has_room = architecture.latent == "mixture" and codec.vector_size + moments < architecture.latent_size
+        self.sensors = codec.vector_size + moments if has_room else 0  # that the embedding begins with, as they are
+        self.size = (self.sensors or moments) + architecture.width * bool(flat_size)
         self.size += sum(family.embedding_size for family in families.values())
 
     def forward(self, scaled: Observation) -> Tensor:
         """Embed a preprocessed observation as (..., size)."""
-        parts = [scaled[VECTOR]] if self.sensors else []
+        parts = [scaled[VECTOR]] if self.sensors and VECTOR in scaled else []
+        parts += [moments(scaled[name]) for name, moments in self.moments.items()]
         if self.mlp is not None:
             flat = [scaled[VECTOR]] if VECTOR in scaled else []
             parts.append(self.mlp(torch.cat(flat + [scaled[name].flatten(-2) for name in self.discrete_names], -1)))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
 
@@ -23,6 +24,37 @@ def shrunk(architecture: Architecture, shape: Shape) -> Shape:
     """Give the shape in which the networks see a picture."""
     factor = shrinkage(architecture, shape)
     return math.ceil(shape[0] / factor), math.ceil(shape[1] / factor), shape[2]
+
+
+def moment_count(architecture: Architecture, channels: int) -> int:
+    """Count the :class:`Moments` of a picture."""
+    degree = architecture.image_moments
+    return channels * (degree + 1) * (degree + 2) // 2 if degree else 0
+
+
+class Moments(nn.Module):
+    """Weighs each channel of (..., height, width, channels) by the products of Legendre polynomials in x and y.
+
+    Of a thing on a still background they give the place, size and tilt, and they change smoothly as it moves. A code
+    that is learned by reconstruction takes thousands of updates to do that, since near pictures share no pixel.
+    """
+
+    weights: Tensor
+
+    def __init__(self, degree: int, shape: Shape) -> None:
+        super().__init__()
+        orders = torch.arange(degree + 1)
+        rows, columns = (
+            torch.special.legendre_polynomial_p((2 * torch.arange(side)[:, None] + 1) / side - 1, orders)
+            * ((2 * orders + 1) / side).sqrt()
+            for side in shape[:2]
+        )
+        planes = [torch.outer(rows[:, i], columns[:, j]) for i in range(degree + 1) for j in range(degree + 1 - i)]
+        weights = torch.kron(torch.stack(planes).flatten(1), torch.eye(shape[2]))
+        self.register_buffer("weights", weights, persistent=False)
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        return F.linear(pictures.flatten(-3), self.weights)
 
 
 class PictureScaler(nn.Module):

@@ -133,6 +133,7 @@ CHOICES = {
     "weight_init": ["glorot", "fan_in"],
     "conv": ["unpadded", "strided", "pooled", "patches"],
     "latent_velocity": [False, True],
+    "image_moments": [0, 1],
     "center_images": [False, True],
     "largest_image_side": [4, 4096],
     "symlog_observations": [False, True],

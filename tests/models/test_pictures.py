@@ -5,7 +5,7 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from sb3_dreamer.config.resolve import resolve_architecture
-from sb3_dreamer.models.pictures import PictureScaler
+from sb3_dreamer.models.pictures import Moments, PictureScaler
 from tests.helpers import tiny
 from tests.tasks import AnySpaces
 
@@ -33,6 +33,13 @@ def test_centring_leaves_only_what_changes_at_one_size(contrast):
     expected[0, :, 2:6, 2:6] = torch.tensor([1, -1]).view(2, 1, 1, 1) * (100 / 48) ** 0.5
     assert_close(centring(pixels), expected, atol=1e-3, rtol=1e-3)
     assert_close(centring.inverse(centring(pixels)), pixels.float(), atol=1e-3, rtol=0)
+
+
+def test_the_moments_of_a_dot_give_its_place_in_its_own_channel():
+    picture = torch.zeros(4, 16, 2)
+    picture[3, 2, 1] = 8
+    x, y = 2.5 / 8 - 1, 3.5 / 2 - 1
+    assert_close(Moments(1, (4, 16, 2))(picture), torch.tensor([0, 1, 0, 3**0.5 * x, 0, 3**0.5 * y]))
 
 
 @pytest.mark.parametrize(("shape", "seen"), [((64, 64, 3), (32, 32, 3)), ((84, 84, 1), (28, 28, 1))])
