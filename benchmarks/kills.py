@@ -4,6 +4,7 @@ Each command is forked from this process, so that none spends time on imports. R
 so that many faults land inside a save. It needs Linux.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -15,8 +16,9 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -88,11 +90,8 @@ class RunJob:
         newest, *older = self._checkpoints.all()
         chunks = json.loads((newest / "state.json").read_text())["replay"]["rows"]
         logs = [*self.folder.glob("*.csv"), *self.folder.glob("*.npz"), *self.folder.glob("*/*.yml")]
-        kinds = [
-            logs,
-            [self._checkpoints.folder / "replay" / each["file"] for each in chunks],
-            older and [*newest.iterdir()],
-        ]
+        replay = [self._checkpoints.folder / "replay" / each["file"] for each in chunks]
+        kinds = [logs, replay, older and [*newest.iterdir()]]
         file = rng.choice(sorted(rng.choice([kind for kind in kinds if kind])))
         os.truncate(file, rng.randrange(file.stat().st_size + 1))
         self._lost_rows = sum(each["stops"][0] - each["starts"][0] + 1 for each in chunks if each["file"] == file.name)
@@ -230,11 +229,8 @@ def try_fault(job: RunJob | StudyJob, fault: str, seed: int) -> float:
     """Start the job, let the fault happen, and finish the job. Give the seconds from the fault to the first ending."""
     rng = random.Random(seed)
     _steps.value = _crash.value = 0
-    command, moment, deadline = (
-        Command([*job.first, "--seed", str(seed)]),
-        rng.randint(1, STEPS - 8),
-        time.time() + LONGEST_WAIT,
-    )
+    command = Command([*job.first, "--seed", str(seed)])
+    moment, deadline = rng.randint(1, STEPS - 8), time.time() + LONGEST_WAIT
     while _steps.value < moment and time.time() < deadline:
         time.sleep(0.002)
     time.sleep(rng.uniform(0, 0.03))
@@ -283,26 +279,31 @@ def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=0)
-    options, waits = parser.parse_args(), defaultdict(list)
+    options, waits, failures = parser.parse_args(), defaultdict(list), Counter()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    optuna.logging.disable_default_handler()
     with tempfile.TemporaryDirectory() as logs:  # imports all that a run needs
         cli.main(["train", *RunJob(Path(logs)).first, "--verbose", "0"])
+    gc.freeze()  # or each fork would copy the pages that a collection touches
     for seed in range(options.first_seed, options.first_seed + options.faults):
         rng, logs = random.Random(f"what {seed}"), tempfile.mkdtemp()
-        job, fault = rng.choice([RunJob, RunJob, StudyJob]), rng.choice(FAULTS)
-        waits[job, fault].append(try_fault(job(Path(logs)), fault, seed))
-        shutil.rmtree(logs)  # it stays if a check fails
-        print(f"{seed}: {job.__name__}, {fault}, {waits[job, fault][-1]:.1f} s", flush=True)
-    rows = [
-        [
-            fault,
-            *(len(waits[job, fault]) for job in (RunJob, StudyJob)),
-            f"{max(waits[RunJob, fault] + waits[StudyJob, fault], default=0):.1f} s",
-        ]
-        for fault in FAULTS
-    ]
-    publish("kills", markdown(["Fault", "Runs", "Studies", "Longest time until the command ended"], rows), options.keep)
+        job, fault, seconds = rng.choice([RunJob, RunJob, StudyJob]), rng.choice(FAULTS), 0.0
+        try:
+            seconds = try_fault(job(Path(logs)), fault, seed)
+            shutil.rmtree(logs)
+        except Exception:  # its folder stays
+            traceback.print_exc()
+            failures[fault] += 1
+        waits[job, fault].append(seconds)
+        print(f"{seed}: {job.__name__}, {fault}, {seconds:.1f} s", flush=True)
+    rows = []
+    for fault in FAULTS:
+        runs, studies = waits[RunJob, fault], waits[StudyJob, fault]
+        rows.append([fault, len(runs), len(studies), failures[fault], f"{max(runs + studies, default=0):.1f} s"])
+    header = ["Fault", "Runs", "Studies", "Failed checks", "Longest time until the command ended"]
+    publish("kills", markdown(header, rows), options.keep)
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":
