@@ -39,7 +39,7 @@ test-lowest test-highest: test-%:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet uv
 	.venv-$*/bin/uv pip install --quiet --python .venv-$* --upgrade --resolution $(subst lowest,lowest-direct,$*) \
-		--editable ".[dev]"
+		--compile-bytecode --editable ".[dev]"
 	.venv-$*/bin/$(PYTEST) $(TESTS)
 
 lint: $(INSTALLED)

@@ -41,7 +41,7 @@ def describe_preprocessing(env: VecEnv) -> Preprocessing:
     return Preprocessing(
         options=options,
         statistics=env_attribute(env, "observation_statistics"),
-        vec_frame_stack=stack and stack.stacked_obs.n_stack,
+        vec_frame_stack=None if stack is None else stack.stacked_obs.n_stack,
         vec_normalize=describe_vec_normalize(env),
     )
 

@@ -59,6 +59,7 @@ class Captured:
         self._function, self._module, self._record = function, module, record
         self._trains, self._trusts_all_modules = trains, trusts_all_modules
         self._lock = threading.Lock()  # a recording's inputs and results are shared between callers
+        self._is_recordable = False
         self.recordings: dict[tuple[Any, ...], tuple[Replay, list[Tensor]]] = {}
         self._survey()
 

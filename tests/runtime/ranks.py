@@ -76,7 +76,7 @@ def half_batches(folder):
     with model._together():
         for batch, noise in torch.load(folder / "batches.pt", weights_only=False):
             half = tree_map_only(torch.Tensor, lambda x: x[:, mine], batch._replace(context=None))
-            imagined = (x.unflatten(1, (6, 4))[:, :, mine].flatten(1, 2) for x in noise["behavior"][1:])
+            imagined = (x.unflatten(1, (6, 4))[:, :, mine].flatten(1, 2) for x in noise["behavior"][1:3])
             its_noise = noise | dict(
                 world_model=noise["world_model"][:, mine], behavior=ImaginationNoise(torch.arange(12), *imagined)
             )

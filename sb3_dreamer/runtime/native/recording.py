@@ -119,7 +119,8 @@ class _FunctionWatcher(TorchFunctionMode):
         if function in _LEAVING_PYTORCH:
             raise NotRecordable(f"it calls {function.__name__}() on a tensor")
         if function is F.rms_norm:
-            x, _, weight, eps = [*arguments, *(options or {}).values()]
+            values: list[Any] = [*arguments, *(options or {}).values()]
+            x, _, weight, eps = values
             if eps is not None and weight is not None and weight.ndim == 1 and x.dtype == torch.float32:
                 return _RMSNorm.apply(x, weight, eps, self._tape)
         return function(*arguments, **(options or {}))
