@@ -66,6 +66,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param disagreement_coef: Weight of the ensemble's disagreement in that actor's reward
     :param task_reward_coef: Weight of the predicted task reward in it
     :param action_masking: Take only the actions that the env's ``action_masks()`` allows; ``"auto"``: if it has one
+    :param goal_relabeling: Also learn as if the goals achieved had been the desired ones, in an env that suits HER
     :param buffer_size: Most rows in replay
     :param replay_buffer_kwargs: ``online_queue``, ``store_latents``, and ``storage`` and ``folder`` for replay on disk
     :param learning_starts: Random steps before training, once in the agent's life
@@ -141,6 +142,7 @@ class Dreamer(ModelBasedAlgorithm):
         disagreement_coef: float | None = None,
         task_reward_coef: float | None = None,
         action_masking: bool | Literal["auto"] = "auto",
+        goal_relabeling: bool | None = None,
         buffer_size: int | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         learning_starts: int | None = None,

@@ -122,6 +122,7 @@ class RunSettings(Checked):
     pretraining_updates: CountOrZero = 0
     noise_span: Annotated[int, Number(1, _LONGEST_SEQUENCE, whole=True)] = 1
     store_executed_action: bool = False
+    goal_relabeling: bool = False
     async_collection: Literal["real_time", True, False] = False
     acting_device: Device = None
     acting_update_interval: Count = 1

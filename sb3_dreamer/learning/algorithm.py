@@ -113,6 +113,7 @@ class SequenceAlgorithm(OffPolicyAlgorithm):
         """Refuse an env that lacks a method that training calls."""
         if self.policy.mask_head is not None:
             require_masks(env)
+        self._trainer.hindsight(env)
 
     def _apply_changed_settings(self) -> None:
         if _read_settings(vars(self)) != self._applied_settings:

@@ -18,6 +18,7 @@ from sb3_dreamer.maths.records import Batch, Metrics
 from sb3_dreamer.models.user_modules import in_training_mode
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
+from sb3_dreamer.replay.goals import Hindsight
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.fast_path import FastPath
@@ -36,6 +37,7 @@ class UpdateRequest(NamedTuple):
     explores: bool
     normalization: Normalization
     generator: torch.Generator
+    hindsight: Hindsight | None = None
 
 
 class UpdateResult(NamedTuple):
@@ -115,8 +117,11 @@ class Learner:
                         self.policy.world_model.preprocessor,
                         self.settings.world_model.reward_transform,
                     )
-                    refit(preprocessor, replay, request.normalization, transform, self._ranks)
-                batch = replay.read(windows, request.normalization)
+                    refit(preprocessor, replay, request.normalization, transform, self._ranks, bool(request.hindsight))
+                if request.hindsight is None:
+                    batch = replay.read(windows, request.normalization)
+                else:
+                    batch, windows = request.hindsight.read(replay, windows, request.normalization)
                 noise = self.draw_noise(batch, request.generator, request.explores)
             if unwritten is not None:
                 self._write_back(replay, *unwritten)

@@ -22,15 +22,19 @@ _TOLERANCE, _DRIFT, _WORST_ERROR = 0.2, 0.05, 4.0  # in units of the scale
 
 
 def refit(
-    preprocessor: Preprocessor, replay: SequenceReplayBuffer, normalization: Normalization, transform: str, ranks: Ranks
+    preprocessor: Preprocessor,
+    replay: SequenceReplayBuffer,
+    normalization: Normalization,
+    transform: str,
+    ranks: Ranks,
+    mixes_goals: bool = False,
 ) -> None:
     """Move the statistics towards those of all ranks' replay."""
     rows = sum(ranks.collect_in_update(replay.size()))
     if (sensors := preprocessor.sensors) is not None and _has_enough(sensors, rows):
         count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS)
-        _follow(
-            sensors, *sensor_statistics(np.concatenate(ranks.collect_in_update(_sensors(replay, normalization, count))))
-        )
+        values = replay.read_vectors(_spread_rows(replay, count), normalization, mixes_goals).astype(np.float64)
+        _follow(sensors, *sensor_statistics(np.concatenate(ranks.collect_in_update(values))))
     if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
         paid, terminal_steps, longest = map(
             np.concatenate, zip(*ranks.collect_in_update(_episodes(replay)), strict=True)
@@ -92,12 +96,12 @@ def _follow(standardizer: Standardizer, center: np.ndarray, scale: np.ndarray) -
     standardizer.scale.copy_(torch.as_tensor(np.where(is_fitted, unit, scale)))
 
 
-def _sensors(replay: SequenceReplayBuffer, normalization: Normalization, count: int) -> np.ndarray:
-    """Read the vectors of ``count`` rows that are spread over replay, in step with no episode length."""
+def _spread_rows(replay: SequenceReplayBuffer, count: int) -> np.ndarray:
+    """Pick ``count`` rows that are spread over replay, in step with no episode length."""
     picks = np.arange(replay.size())
     if len(picks) > count:
         picks = (np.arange(count) * _GOLDEN_RATIO % 1 * len(picks)).astype(np.int64)
-    return replay.read_vectors(picks, normalization).astype(np.float64)
+    return picks
 
 
 def _episodes(replay: SequenceReplayBuffer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

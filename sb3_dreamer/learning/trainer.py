@@ -10,6 +10,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.collection.collector import ActionChoice, Collector, reset_noise
+from sb3_dreamer.collection.goals import EnvGoalReward
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.background import Background
@@ -17,6 +18,7 @@ from sb3_dreamer.learning.learner import Learner, UpdateRequest, UpdateResult
 from sb3_dreamer.learning.schedule import Counters
 from sb3_dreamer.policies import ActingFunction, DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.replay.goals import GoalEndings, Hindsight
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.devices import existing_device
 from sb3_dreamer.runtime.distributed import Facts, Ranks
@@ -51,6 +53,8 @@ class Trainer:
         self.collector = Collector(policy, n_envs, self.randomness, self.stopwatch)
         self.learner = Learner(policy, settings, self.stopwatch, ranks)
         self.background: Background | None = None
+        self._goal_endings = GoalEndings()
+        self._goal_reward: EnvGoalReward | None = None
         self._updates: int | None = None  # kept between updates, since reading the count waits for the device
         self._first_buffer = policy.actor_critic.return_range  # moving a module replaces its buffers
 
@@ -73,6 +77,7 @@ class Trainer:
             "randomness": randomness,
             "acting": acting,
             "noise": self.collector.noise.copy(),
+            "goal_endings": asdict(self._goal_endings),
         }
 
     def set_state(self, state: Mapping[str, Any], episodes_go_on: bool) -> None:
@@ -83,6 +88,7 @@ class Trainer:
         if episodes_go_on:
             self.collector.set_state(state["acting"])
             self.collector.noise = state.get("noise", self.collector.noise)
+            self._goal_endings = GoalEndings(**state.get("goal_endings", {}))  # another env may have other rules
 
     def choice(self, learning_starts: int, noise: float, action_noise: ActionNoise | None) -> ActionChoice:
         """Say who chooses the next action, and what noise is added to it."""
@@ -136,7 +142,19 @@ class Trainer:
 
     def request(self, updates: int, batch_size: int, rates: Mapping[str, float], env: VecEnv | None) -> UpdateRequest:
         """Describe updates as they would be run now."""
-        return UpdateRequest(updates, batch_size, rates, self._explores, Normalization(env), self.randomness.updates)
+        generator, hindsight = self.randomness.updates, self.hindsight(env)
+        return UpdateRequest(updates, batch_size, rates, self._explores, Normalization(env), generator, hindsight)
+
+    def hindsight(self, env: VecEnv | None) -> Hindsight | None:
+        """Give what relabels goals, if that is asked for. Refuse an env that cannot pay for them."""
+        if not self.settings.run.goal_relabeling:
+            return None
+        reward, on_other_thread = self._goal_reward, bool(self.settings.run.async_collection)
+        if reward is not None and reward.env is not env:
+            reward, self._goal_endings = None, GoalEndings()
+        if reward is None or reward.on_other_thread != on_other_thread:
+            reward = self._goal_reward = EnvGoalReward(env, on_other_thread)
+        return Hindsight(reward, self._goal_endings)
 
     @float32_by_default
     def train(self, replay: SequenceReplayBuffer, request: UpdateRequest) -> UpdateResult:

@@ -21,7 +21,7 @@ from sb3_dreamer.replay.files import describe_spaces, read_replay, write_replay
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.replay.placement import Placement
 from sb3_dreamer.replay.samplers import Sampler, new_rows_first, uniform
-from sb3_dreamer.replay.schema import FLAGS, LATENT, Schema, observation_columns, row_schema
+from sb3_dreamer.replay.schema import ACHIEVED, DESIRED, FLAGS, LATENT, Schema, observation_columns, row_schema
 from sb3_dreamer.replay.storage import Contents, Streams
 from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.observations import ObservationCodec
@@ -266,32 +266,46 @@ class SequenceReplayBuffer(ReplayBuffer):
 
     def read(self, windows: Windows, normalization: Normalization | None = None) -> Batch:
         """Gather the rows of ``windows`` as tensors."""
-        streams, device, normalization = self.streams, self.device, normalization or Normalization(None)
+        return self.as_batch(self.read_rows(windows), normalization or Normalization(None))
+
+    def read_rows(self, windows: Windows) -> dict[str, np.ndarray]:
+        """Copy each column (T, B, ...) out, but of the latents only those (B, ...) that come before the windows."""
+        streams = self.streams
         for name in self._columns.values():
             streams.prefetch(name, windows.streams, windows.rows[0], len(windows.rows))
         rows = streams.read_all(*windows, (name for name in streams.layout if name != LATENT))
+        if self._latent_size:
+            rows[LATENT] = streams.read(LATENT, windows.streams, windows.rows[0] - 1)
+        return rows
+
+    def as_batch(self, rows: dict[str, np.ndarray], normalization: Normalization) -> Batch:
+        """Turn what :meth:`read_rows` gave into tensors."""
+        device = self.device
         entries = normalization.apply({key: rows[name] for key, name in self._columns.items()})
         flags = {name: to_device(rows[name], device) for name in FLAGS}
-        context = None
-        if self._latent_size:
-            context = to_device(streams.read(LATENT, windows.streams, windows.rows[0] - 1), device)
         return Batch(
             observation=self._observations.to_tensors(entries, device),
             # No action leads to a first row, but a stored discrete 0 would be read as one.
             action=self._actions.to_model(rows["action"], device) * to_device(~rows["is_first"][..., None], device),
             reward=to_device(normalization.apply_to_reward(rows["reward"]), device),
-            context=context,
+            context=to_device(rows[LATENT], device) if self._latent_size else None,
             extras={name: to_device(rows[name], device) for name in self._extras},
             **flags,
         )
 
-    def read_vectors(self, picks: np.ndarray, normalization: Normalization) -> np.ndarray:
-        """Give the continuous entries (n, vector_size) of some rows, which are numbered from 0 to :meth:`size`."""
+    def read_vectors(self, picks: np.ndarray, normalization: Normalization, mixes_goals: bool = False) -> np.ndarray:
+        """Give the continuous entries (n, vector_size) of some rows, which are numbered from 0 to :meth:`size`.
+
+        :param mixes_goals: Fill both goals' entries alike, with values of either, as hindsight will
+        """
         ends = (self.streams.written - self.streams.oldest).cumsum()
         streams = np.searchsorted(ends, picks, side="right")
         rows = self.streams.written[streams] + picks - ends[streams]
         keys = {*self._observations.vector_keys, *normalization.normalized_keys}
         entries = {key: self.streams.read(self._columns[key], streams, rows) for key in keys}
+        if mixes_goals and {ACHIEVED, DESIRED} <= keys:
+            entries[DESIRED][::2] = entries[ACHIEVED][::2]
+            entries[ACHIEVED] = entries[DESIRED]
         return self._observations.vector(normalization.apply(entries))
 
     def write_back(self, name: str, windows: Windows, values: np.ndarray) -> None:

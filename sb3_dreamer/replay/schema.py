@@ -12,6 +12,7 @@ from sb3_dreamer.spaces.observations import subspaces
 
 LATENT = "latent"
 FLAGS = "is_first", "is_last", "is_terminal"
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # the entries of an observation that has a goal
 
 
 class Column(NamedTuple):
