@@ -108,3 +108,39 @@ class Countdown(gym.Env):
     def step(self, action: Any) -> Step:
         self.left -= 1
         return np.array([self.left], np.float32), 2.0 + 3 * int(action), self.left == 0, False, {}
+
+
+def spinning_reward(observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray) -> np.ndarray:
+    """Pay a Pendulum for turning at 5 radians a second."""
+    return -np.abs(next_observation[..., 2] - 5)
+
+
+class Spinning(gym.Wrapper):
+    """Pendulum-v1 with that reward."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("Pendulum-v1"))
+
+    def step(self, action: Any) -> Step:
+        observation, _, *rest = super().step(action)
+        return observation, float(spinning_reward(observation, action, observation)), *rest
+
+
+def running_reward(observation: Any, action: np.ndarray, next_observation: Any) -> np.ndarray:
+    """Give walker-run's reward for steps of two frames. The unseen frame is taken to lie midway between the others."""
+    from dm_control import suite
+
+    env = suite.load("walker", "run")
+
+    def paid(orientations: np.ndarray, height: np.ndarray, velocity: np.ndarray) -> float:
+        angles = np.arctan2(orientations[1::2], orientations[::2])  # of the torso, and then down each leg
+        joints = (angles[[0, 1, 2, 0, 4, 5]] - angles[1:] + np.pi) % (2 * np.pi) - np.pi
+        env.physics.data.qpos[:], env.physics.data.qvel[:] = [height.item() - 1.3, 0, angles[0], *joints], velocity
+        env.physics.forward()
+        return env.task.get_reward(env.physics)
+
+    before, after = (
+        np.array(list(map(paid, each["orientations"], each["height"], each["velocity"])))
+        for each in (observation, next_observation)
+    )
+    return (before + after) / 2 + after

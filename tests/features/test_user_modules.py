@@ -161,8 +161,8 @@ def test_an_auxiliary_loss_shapes_the_world_model_and_needs_no_weights():
         def forward(self, sequences):
             return self.weight * sequences.latents.square()
 
-    plain = weights(tiny(env=Reach()).learn(14))
-    unweighted, weighted = (with_loss(Small, dict(weight=weight)).learn(14) for weight in (0, 1))
+    plain = weights(tiny(env=Reach()).learn(22))
+    unweighted, weighted = (with_loss(Small, dict(weight=weight)).learn(22) for weight in (0, 1))
     name = "world_model.encoder.mlp.0.weight"
     assert torch.equal(weights(unweighted)[name], plain[name])
     assert not torch.equal(weights(weighted)[name], plain[name])
