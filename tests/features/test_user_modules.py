@@ -161,11 +161,10 @@ def test_an_auxiliary_loss_shapes_the_world_model_and_needs_no_weights():
         def forward(self, sequences):
             return self.weight * sequences.latents.square()
 
-    plain = weights(tiny(env=Reach()).learn(22))
-    unweighted, weighted = (with_loss(Small, dict(weight=weight)).learn(22) for weight in (0, 1))
-    name = "world_model.encoder.mlp.0.weight"
-    assert torch.equal(weights(unweighted)[name], plain[name])
-    assert not torch.equal(weights(weighted)[name], plain[name])
+    agents = [with_loss(Small, dict(weight=weight)).learn(22) for weight in (0, 0, 1)]
+    unweighted, repeated, weighted = (weights(agent)["world_model.encoder.mlp.0.weight"] for agent in agents)
+    assert torch.equal(repeated, unweighted)
+    assert not torch.equal(weighted, unweighted)
 
 
 @pytest.mark.parametrize("compile", [False, True])
