@@ -7,6 +7,11 @@ import numpy as np
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dreamer.collection.masks import offers_masks
+from sb3_dreamer.policies import DreamerPolicy
+from sb3_dreamer.spaces.actions import action_codec
+from sb3_dreamer.spaces.masks import MASKS, checked_masks
+
 
 class Played(NamedTuple):
     """One step of all envs."""
@@ -22,20 +27,25 @@ class Played(NamedTuple):
 class Player:
     """Resets the env, and then carries the agent's state from step to step.
 
-    If the env has ``action_masks()`` and ``predict`` takes them, as in sb3-contrib, it passes them on.
+    If the env has ``action_masks()`` and ``predict`` takes them, as in sb3-contrib, it passes them on, but not to a
+    Dreamer that has learnt without them.
     """
 
     def __init__(self, model: PolicyPredictor, env: VecEnv, deterministic: bool) -> None:
         self._model, self._env, self._deterministic = model, env, deterministic
-        self._is_masked = "action_masks" in inspect.signature(model.predict).parameters and env.has_attr("action_masks")
+        policy = getattr(model, "policy", model)
+        is_unmasked = isinstance(policy, DreamerPolicy) and policy.mask_head is None
+        is_masked = not is_unmasked and MASKS in inspect.signature(model.predict).parameters and offers_masks(env)
+        self._classes = action_codec(env.action_space).classes if is_masked else None
         self._observation: Any = env.reset()
         self._state: tuple[np.ndarray, ...] | None = None
         self._starts = np.ones(env.num_envs, bool)
 
     def step(self) -> Played:
         """Take one step in each env."""
-        masks = {"action_masks": np.stack(self._env.env_method("action_masks"))} if self._is_masked else {}
-        before = self._observation
+        before, masks = self._observation, {}
+        if self._classes is not None:
+            masks[MASKS] = checked_masks(f"{MASKS}()", self._env.env_method(MASKS), self._classes, self._env.num_envs)
         actions, self._state = self._model.predict(before, self._state, self._starts, self._deterministic, **masks)
         self._observation, rewards, self._starts, infos = self._env.step(actions)
         return Played(before, actions, self._observation, rewards, self._starts, infos)

@@ -2,7 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 ZERO = np.zeros(1, np.float32)
 
@@ -70,6 +70,20 @@ class Masked(Lottery):
         return super().step(action)
 
 
+class Workshop(Lottery):
+    """Pays most for tool 1 at a force of 3. Tool 2 is never legal."""
+
+    action_space = Dict(tool=Discrete(3), force=Box(0, 4, (1,)))
+
+    def action_masks(self):
+        return [True, True, False]
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert action["tool"] != 2
+        return ZERO, float(action["tool"] - abs(action["force"][0] - 3)), False, False, {}
+
+
 class Falls(gym.Wrapper):
     """Ends every other episode at its first step, hides `info`, and doubles the reward."""
 
@@ -84,5 +98,5 @@ class Falls(gym.Wrapper):
         return observation, 2 * reward, terminated or self.episodes % 2 == 1, truncated, {}
 
 
-for task, limit in ((Lottery, None), (Endless, None), (Quitter, 10), (Brake, 10), (Masked, None)):
+for task, limit in ((Lottery, None), (Endless, None), (Quitter, 10), (Brake, 10), (Masked, None), (Workshop, 4)):
     gym.register(f"{task.__name__}-v0", task, max_episode_steps=limit, disable_env_checker=True)

@@ -9,7 +9,7 @@ from sb3_dreamer.zoo.runs.agents import SavedAgent
 from sb3_dreamer.zoo.runs.envs import build_envs
 from tests.zoo.commands import refusal, run
 
-SKIP = "[{rl_zoo3.wrappers.FrameSkip: {skip: 3}}]"
+SKIP = "[{rl_zoo3.wrappers.FrameSkip: {skip: '3'}}]"
 
 
 def env_of(env_id, entry):
@@ -49,6 +49,7 @@ def test_minigrids_wrappers_get_minigrids_own_observation():
         (f"env_wrapper: {SKIP}, env_kwargs: {{action_repeat: 2}}", "action_repeat would double FrameSkip"),
         ("frame_stack: 2, env_kwargs: {frame_stack: 2}", "frame_stack would double VecFrameStack"),
         ("env_wrapper: gymnasium.wrappers.ResizeObservation, env_kwargs: {pixels: true}", "resized already"),
+        ("env_wrapper: {gymnasium.wrappers.TimeLimit: {max_episode_steps: 1.000}}", "may mean 1000"),
         ("env_wrapper: gymnasium.wrappers.TimeLimit", "mine.yml:1: env_wrapper: TypeError"),
     ],
 )

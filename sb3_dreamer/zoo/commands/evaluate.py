@@ -131,9 +131,8 @@ def _references(env: VecEnv, args: argparse.Namespace) -> list[dict[str, Any]]:
         return float(play(policy, env, episodes, seed, True)["results"].mean())
 
     constant = best_constant(env, args.seed, score, min(args.episodes, 10))
-    with np.printoptions(precision=2, threshold=8, suppress=True):
-        policies: dict[str, Any] = {"random": Blind(env, args.seed), f"constant {constant.action}": constant}
-    scores = {name: play(policy, env, args.episodes, args.seed, True) for name, policy in policies.items()}
+    policies: list[Any] = [Blind(env, args.seed), constant]
+    scores = {str(policy): play(policy, env, args.episodes, args.seed, True) for policy in policies}
     return [_row(name, [each], [key for key in args.info if key in metrics(each)]) for name, each in scores.items()]
 
 

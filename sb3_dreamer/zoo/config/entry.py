@@ -40,7 +40,8 @@ _RUN_KEYS = TASK_KEYS | {
     "noise_type": Literal["normal", "ornstein-uhlenbeck"] | None,
     "noise_std": float | None,
 }
-_MAY_HOLD_SECRETS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "callback")
+_CLASS_KEYS = ("env_wrapper", "vec_env_wrapper", "callback")
+_MAY_HOLD_SECRETS = ("env_kwargs", *_CLASS_KEYS)
 _FLAGS = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
 _PYTHON_TEXT = ("policy_kwargs", "replay_buffer_kwargs", "normalize", "monitor_kwargs")
 _IMPORT_PATH = re.compile(r".+\.[^\W\d]\w*")
@@ -83,6 +84,9 @@ def checked(entry: Placed, algo: str, env_id: str) -> dict[str, Any]:
             value = _checked_mapping(key, Placed(value, entry.places[key]), nested[key].__annotations__)
         if isinstance(value, dict) and key == "env_kwargs":
             value = checked_env_kwargs(Placed(value, entry.places[key]), env_id)
+        if key in _CLASS_KEYS:
+            with blaming(entry.places[key]):
+                value = _with_typed_arguments(value)
         # An empty value means "as by default", except where None means "off" to an algorithm of the zoo's.
         if value is not None or (algo != "dreamer" and key not in _RUN_KEYS):
             values[key] = unplaced(concealed(value, key) if key in _MAY_HOLD_SECRETS else value)
@@ -109,11 +113,7 @@ def checked_env_kwargs(mapping: Placed, env_id: str) -> dict[str, Any]:
         with blaming(mapping.places[key]):
             if key in ours or _gives_no_secret(value):
                 value = revealed(value, False)  # the run must keep the value that it had
-            if key in ours or (key in types and not is_deferred(value) and _is_meant_as(value, types[key])):
-                value = converted(key, value, types[key])
-            elif key not in types and isinstance(value, str) and (number := as_number(value)) is not None:
-                value = number
-        values[key] = value
+            values[key] = converted(key, value, types[key]) if key in ours else _as_hinted(key, value, types)
     return values
 
 
@@ -144,11 +144,28 @@ def _gives_no_secret(value: Any) -> bool:
     return False
 
 
-def _is_meant_as(value: Any, annotation: Any) -> bool:
-    """A mistyped number is meant as a number too, so that it is refused and not handed to the env."""
+def _with_typed_arguments(classes: Any) -> Any:
+    """Convert the arguments in the zoo's ``{import path: arguments}``, or in a list that holds some."""
+    if isinstance(classes, list):
+        return [_with_typed_arguments(each) for each in classes]
+    if not (isinstance(classes, dict) and len(classes) == 1):
+        return classes
+    ((name, arguments),) = classes.items()
+    try:
+        types, given = parameter_types(get_class_by_name(name)), arguments.items()
+    except Exception:  # building it will say what is wrong
+        return classes
+    return {name: {key: _as_hinted(key, value, types) if key in types else value for key, value in given}}
+
+
+def _as_hinted(key: str, value: Any, types: Mapping[str, Any]) -> Any:
+    """Convert an argument of the user's own code where that fits. A mistyped number is refused, and not handed on."""
+    if key not in types:
+        return number if isinstance(value, str) and (number := as_number(value)) is not None else value
     text = f"{value:.3f}" if isinstance(value, MaybeThousands) else value
     is_mistyped = isinstance(text, str) and _MISTYPED_NUMBER.fullmatch(text)
-    return _fits(1 if is_mistyped else value, annotation)
+    fits = not is_deferred(value) and _fits(1 if is_mistyped else value, types[key])
+    return converted(key, value, types[key]) if fits else value
 
 
 def _fits(value: Any, annotation: Any) -> bool:
