@@ -150,7 +150,13 @@ def test_a_secret_is_stored_nowhere_and_the_run_resumes(flags, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("typed", "value"), [("db_pwd:x9z", "x9z"), ("password:7391846", 7391846), (r"auth:'x9z\\y'", "x9z\\y")]
+    ("typed", "value"),
+    [
+        ("db_pwd:x9z", "x9z"),
+        ("password:7391846", 7391846),
+        (r"authToken:'x9z\\y'", "x9z\\y"),
+        ("sim_key:f3a9c1d2e4b5a6978", "f3a9c1d2e4b5a6978"),
+    ],
 )
 def test_a_secret_that_is_short_or_a_number_or_escaped_reaches_the_env_and_nothing_else(typed, value, monkeypatch):
     command = ["train", "--env", "Locked-v0", "-n", "1", *TINY.split(), "--env-kwargs", typed]
@@ -173,6 +179,8 @@ def test_a_secret_reaches_no_error_and_no_study():
     os.environ["SIM"] = "hunter3"
     command = f"train {CLOCK} -n 30 --env-kwargs \"api_key:os.environ['SIM']\" {TINY}"
     assert "The server refuses ***" in refusal(command)
+    os.environ["PIN"] = "hunter4"
+    assert "'***'" in refusal(f"train {CLOCK} --env-kwargs \"api_key:int(os.environ['PIN'])\"")
     status, output = forked(f"{command} --verbose 2")
     assert (status, "Traceback" in output, "hunter3" in output) == (1, True, False)
     os.environ["SIM"] = "hunter2"

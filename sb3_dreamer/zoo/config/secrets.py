@@ -18,10 +18,9 @@ from sb3_dreamer.zoo.reporting import one_line
 OWN_VARIABLES = "SB3_DREAMER_"  # the start of their names
 _DEFERRED = re.compile(r"\$\((.+)\)|(os\.(?:environ|getenv)\b.+)", re.DOTALL)
 _SECRET_NAME = re.compile(
-    r"(api|access|secret|private|licen[cs]e|auth)[_-]?key|(?<![a-z])token$|secret|passw|passphrase|_pwd|credential"
-    r"|authorization|_auth$",
-    re.I,
+    r"(api|access|private|licen[cs]e|auth)[_-]?key|(token|_auth|_pwd)$|secret|pass(w|phrase)|credential|authoriz", re.I
 )
+_RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+=-]{16,}")  # which tells sim_key: 8f3a... from obs_key: image
 _SECRET_IN_URL = re.compile(r"://[^/]*:.*@|[?&]\w*(password|token|key)=", re.I)
 _SHORTEST = 4  # anything shorter is struck out only where it stands as a value, or it would garble every message
 
@@ -41,6 +40,8 @@ def revealed(value: Any, are_secrets: bool = True) -> Any:
         return type(value)(revealed(item, are_secrets) for item in value)
     if not (isinstance(value, str) and (match := _DEFERRED.fullmatch(value))):
         return value
+    if are_secrets:  # the result may hold more than a variable's value, or there may be an error that shows it
+        known.update(os.environ[word] for word in re.findall(r"['\"](\w+)['\"]", value) if word in os.environ)
     try:
         result = eval(match[1] or match[2], dict(vars(rl_zoo3.utils)))
     except Exception as error:  # it is the user's code
@@ -63,13 +64,14 @@ def concealed(value: Any, name: str) -> Any:
         return mapping
     if type(value) in (list, tuple):
         return type(value)(concealed(item, f"{name}{index}") for index, item in enumerate(value))
-    if type(value) is int and value >= 1000 and _SECRET_NAME.search(name) and not name.endswith("token"):
+    if type(value) is int and value >= 1000 and _SECRET_NAME.search(name) and not name.lower().endswith("token"):
         return deferred(f"int({concealed(str(value), name)})")
     if not isinstance(value, str) or not value or is_deferred(value):
         return value
     holders = sorted(variable for variable, held in os.environ.items() if held == value)
     holders = [each for each in holders if _SECRET_NAME.search(each) or each.endswith("_KEY")]
-    if not (holders or _SECRET_NAME.search(name) or _SECRET_IN_URL.search(value)):
+    is_key = name.lower().endswith("key") and _RANDOM_TEXT.fullmatch(value)
+    if not (holders or is_key or _SECRET_NAME.search(name) or _SECRET_IN_URL.search(value)):
         return value
     known.add(value)
     theirs = [variable for variable in holders if not variable.startswith(OWN_VARIABLES)]
