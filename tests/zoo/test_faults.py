@@ -12,6 +12,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3.common.monitor import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks import kills
@@ -178,6 +179,18 @@ def test_a_file_cut_short_after_a_whole_line_changes_nothing_of_the_env(name):
     run(f"train --resume {RUN} -n 20")
     assert np.load(RUN / "evaluations.npz")["ep_lengths"].tolist() == [[4], [4]]
     assert file.read_bytes().replace(b": 20\n", b": 10\n") == whole.replace(b": 20\n", b": 10\n")
+
+
+@pytest.mark.parametrize(("cut", "episodes"), [(b",10,", 2), (b"l,t", 1)], ids=["last line", "header"])
+def test_a_torn_log_loses_only_what_was_cut_off(cut, episodes):
+    run(f"{TRAIN} -n 20 --eval-freq 10")
+    monitor, times = RUN / "0.monitor.csv", RUN / "evaluation_times.csv"
+    monitor.write_bytes(monitor.read_bytes()[: monitor.read_bytes().rindex(cut)])
+    times.write_bytes(times.read_bytes()[:-3])
+    run(f"train --resume {RUN} -n 30")
+    assert load_results(RUN)["l"].tolist() == [10] * episodes
+    assert np.loadtxt(times, delimiter=",")[:, 0].tolist() == [10, 30]
+    assert "dreamer (1 run)" in run("plot -x time")
 
 
 @pytest.mark.parametrize(("job", "fault"), [(kills.RunJob, "kill"), (kills.StudyJob, "failing write")])

@@ -90,7 +90,9 @@ def _curve(chain: list[RunFolder], axis: str, figure: str) -> Curve:
     steps, seconds, values = rows[:, np.isfinite(rows[2])]
     if not len(values):
         raise DreamerError(f"No evaluation of {chain[-1].path} has a finite {figure}.")
-    if axis == "time" and np.isnan(seconds).any():
+    if axis == "time":  # a torn file has lost some
+        steps, seconds, values = (each[np.isfinite(seconds)] for each in (steps, seconds, values))
+    if not len(values):
         raise DreamerError(f"{chain[-1].path} has no times for its evaluations. Plot it with -x frames.")
     frames = steps * chain[-1].record().facts["frames_per_step"]
     return Curve({"steps": steps, "frames": frames, "time": seconds}[axis], values)

@@ -145,7 +145,9 @@ class Keeper(BaseCallback):
 
     def _rewind_logs(self) -> None:
         for path in self._growing_files():
-            os.truncate(path, min(self.start.log_sizes.get(path.name, 0), path.stat().st_size))
+            kept = path.read_bytes()[: self.start.log_sizes.get(path.name, 0)]
+            has_torn_header = path != self._run.evaluation_times and kept.count(b"\n") < 2
+            os.truncate(path, 0 if has_torn_header else kept.rfind(b"\n") + 1)  # nothing may follow half a line
         if self._history.arrays["timesteps"]:
             self.backlog.write("evaluations", self._history.files(self._run.path))
         else:
