@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import rl_zoo3.utils
 
 from sb3_dreamer.errors import DreamerError, unknown_name
-from sb3_dreamer.zoo.config.secrets import deferred, is_deferred
+from sb3_dreamer.zoo.config.secrets import deferred, is_deferred, note_variables
 from sb3_dreamer.zoo.config.values import converted, evaluated, misread
 from sb3_dreamer.zoo.config.yaml_text import as_number, parse_yaml
 from sb3_dreamer.zoo.reporting import blaming
@@ -96,8 +96,9 @@ def _value(text: str) -> Any:
         try:
             evaluated(text, rl_zoo3.utils)
             return _evaluated(ast.parse(text, mode="eval").body)
-        except (NameError, SyntaxError, AttributeError):
-            if "(" in text:
+        except Exception as error:
+            if "(" in text or not isinstance(error, NameError | SyntaxError | AttributeError):
+                note_variables(text)
                 raise
     return parse_yaml(text, "the value") if re.match(r"[\[{]|\w+\Z", text) else text
 

@@ -40,8 +40,8 @@ def revealed(value: Any, are_secrets: bool = True) -> Any:
         return type(value)(revealed(item, are_secrets) for item in value)
     if not (isinstance(value, str) and (match := _DEFERRED.fullmatch(value))):
         return value
-    if are_secrets:  # the result may hold more than a variable's value, or there may be an error that shows it
-        known.update(os.environ[word] for word in re.findall(r"['\"](\w+)['\"]", value) if word in os.environ)
+    if are_secrets:
+        note_variables(value)
     try:
         result = eval(match[1] or match[2], dict(vars(rl_zoo3.utils)))
     except Exception as error:  # it is the user's code
@@ -49,6 +49,11 @@ def revealed(value: Any, are_secrets: bool = True) -> Any:
     if are_secrets and (isinstance(result, str | bytes) or len(str(result)) >= _SHORTEST):
         known.add(result.decode(errors="replace") if isinstance(result, bytes) else str(result))
     return result
+
+
+def note_variables(code: str) -> None:
+    """Take the variables that ``code`` names for secrets. Its result may hold more, and its error may show them."""
+    known.update(os.environ[word] for word in re.findall(r"['\"](\w+)['\"]", code) if word in os.environ)
 
 
 def is_deferred(value: Any) -> bool:
