@@ -2,6 +2,7 @@
 
 import glob
 import os
+import pickle
 import shlex
 import shutil
 import socket
@@ -117,6 +118,8 @@ def test_the_settings_of_the_first_release_still_say_what_its_run_did():
     file = Path(__file__).parent / "released_checkpoint/Pendulum-v1/settings.yml"
     old, settings = yaml.safe_load(file.read_text())["Pendulum-v1"], dry_run(f"--env Pendulum-v1 -conf {file}")
     assert settings.pop("policy_kwargs") == FORMAT_1_POLICY_KWARGS | old.pop("policy_kwargs")
+    with (file.parent / "vecnormalize.pkl").open("rb") as statistics:
+        old["normalize"] = {"gamma": pickle.load(statistics).gamma}
     expected = {name: value for name, value in (FORMAT_1_SETTINGS | old).items() if value is not None}
     assert {name: settings[name] for name in expected} == expected
 

@@ -1,6 +1,8 @@
 """Completing what an earlier release wrote, so that it means today what it meant then."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,20 @@ def as_in_format_1(entry: Mapping[str, Any]) -> Placed:
 def completed_if_written_out(entry: Placed, file: Path) -> Placed:
     """Complete a ``settings.yml`` or ``best.yml`` that was written before some of today's settings existed."""
     is_best = file.is_file() and file.read_bytes().startswith(b"# --algo dreamer. Trial ")
-    return as_in_format_1(entry) if is_best or _is_written_out(entry) else entry
+    if not (is_best or _is_written_out(entry)):
+        return entry
+    entry = as_in_format_1(entry)
+    if file.name == "settings.yml" and entry.get("normalize") and _had_no_gamma(file.parent):
+        entry["normalize"] = {"gamma": 0.99} | (entry["normalize"] if isinstance(entry["normalize"], dict) else {})
+    return entry
+
+
+def _had_no_gamma(folder: Path) -> bool:
+    """Tell whether this is a run of format 1 whose entry named no ``gamma``, so that ``VecNormalize`` kept its own."""
+    with suppress(OSError):
+        is_old = (folder / "run.yml").read_bytes().startswith(b"format_version: 1\n")
+        return is_old and not re.search(rb"\bgamma\b", (folder / "config.yml").read_bytes())
+    return False
 
 
 def _is_written_out(entry: Mapping[str, Any]) -> bool:
