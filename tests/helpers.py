@@ -32,6 +32,12 @@ def perturb(module, scale=0.1):
         parameter.add_(torch.randn_like(parameter) * (scale * 1e-3 if is_twohot_output else scale))
 
 
+def settle_twohots(module):
+    """Move the mass of two-hot heads to their middle bins, as training does. At the start, a mean is all rounding."""
+    for bias in (bias for bias in module.parameters() if bias.shape == (255,)):
+        bias.data -= (torch.arange(255) - 127).abs()
+
+
 def rows(model, stream=0):
     """Read all of one env's rows, oldest first."""
     streams = model.replay_buffer.streams

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from sb3_dreamer import Dreamer, DreamerError
 from sb3_dreamer.maths.records import ImaginationNoise
-from tests.helpers import perturb, rows, tiny, weights
+from tests.helpers import perturb, rows, settle_twohots, tiny, weights
 from tests.tasks import Echo
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +57,8 @@ def whole_batches(folder):
     # LaProp would blow a gradient that is only rounding error up to a full step.
     model = tiny("dreamer-v3", optimizer="adam", adam_eps=1e-4, warmup_updates=0, learning_starts=1000).learn(60)
     perturb(model.policy)
+    settle_twohots(model.policy)
+    model.policy.world_model.reward_head.mlp[-1].weight.data.normal_(0, 0.5)  # so that actions have advantages
     model.policy.actor_critic.return_range[1] = 3  # above the floor, so that the percentiles reach the actor
     model.save(folder / "start")
     batches = [model.replay_buffer.sample(4) for _ in range(3)]

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from sb3_dreamer import Dreamer
 from sb3_dreamer.runtime import fast_path
 from sb3_dreamer.runtime.native import library
-from tests.helpers import VERSIONS, perturb, same, tiny, weights, with_batch
+from tests.helpers import VERSIONS, perturb, same, settle_twohots, tiny, weights, with_batch
 from tests.tasks import PixelCorridor, Reach
 
 pytestmark = pytest.mark.filterwarnings("error:Dreamer")
@@ -34,8 +34,7 @@ def test_an_update_gives_the_losses_gradients_and_weights_of_the_plain_modules(p
     settings = dict(batch_size=3, batch_length=5, warmup_updates=0, policy_kwargs=ODD, **changes)
     (fast, batch, _), (plain, _, _) = (with_batch(preset, task(), compile=c, **settings) for c in (True, False))
     perturb(fast.policy)
-    for bias in (bias for bias in fast.policy.parameters() if bias.shape == (255,)):
-        bias.data -= (torch.arange(255) - 127).abs()  # as after training; at the start, a two-hot mean is all rounding
+    settle_twohots(fast.policy)
     for step in range(1, 4):
         for name in ("policy", "optimizers"):  # so that rounding cannot build up
             getattr(plain, name).load_state_dict(getattr(fast, name).state_dict())
