@@ -21,6 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sb3_dreamer.learning.learner import Learner
+from tests.features.test_composite_actions import Workshop
+from tests.features.test_goals import Line
 from tests.features.test_masks import Picky
 from tests.helpers import VERSIONS, tiny
 from tests.tasks import AnySpaces
@@ -34,6 +36,8 @@ CASES = {
     "dmc": ("dmc", AnySpaces(BOX, BOX), {}),
     "atari100k": ("atari100k", AnySpaces(MIXED["image"], spaces.Discrete(3)), dict(representation="decoder_free")),
     "plan2explore": ("MlpPolicy", AnySpaces(MIXED, CLASSES), dict(exploration="plan2explore")),
+    "composite": ("MlpPolicy", Workshop(), {}),
+    "goals": ("MlpPolicy", Line(), dict(goal_relabeling=True)),
     "masks": ("MlpPolicy", Picky(), {}),
     "extractor": ("MlpPolicy", AnySpaces(BOX, BOX), dict(policy_kwargs={"features_extractor_class": FlattenExtractor})),
 }
