@@ -14,7 +14,7 @@ _ADVICE = {
     "use_sde sde_sample_freq use_sde_at_warmup use_expln full_std": "Use noise_span for smooth exploration",
     "log_std_init squash_output clip_mean": "Use actor_distribution in policy_kwargs",
     "ortho_init": "Use weight_init in policy_kwargs",
-    "replay_buffer_class": "Leave it out: Dreamer needs its own replay of sequences. Use replay_buffer_kwargs",
+    "replay_buffer_class": "Leave it out: Dreamer needs its own replay of sequences. For HER, use goal_relabeling",
     "optimize_memory_usage": "Leave it out: observations are stored once. For more room, use replay_buffer_kwargs",
     "handle_timeout_termination": "Leave it out: a time limit never counts as a termination",
     "exploration_fraction exploration_initial_eps exploration_final_eps": "Give exploration_noise a schedule",
