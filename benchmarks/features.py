@@ -57,11 +57,16 @@ def score(model: Any, make: Make, episodes: int) -> float:
 
 def train_until(model: Any, measure: Callable[[Any], float], target: float, most: int, every: int) -> tuple[str, bool]:
     """Train until the figure reaches ``target``. Give the last one with its step, and whether it did."""
-    figure = -np.inf
-    while figure < target and model.num_timesteps < most:
-        figure = measure(model.learn(every, reset_num_timesteps=False))
-        print(type(model).__name__, model.seed, model.num_timesteps, f"{figure:.3g}", flush=True)
-    return f"{figure:.3g} at {model.num_timesteps:,}", figure >= target
+    figures = [-np.inf]
+
+    def goes_on(*_: Any) -> bool:
+        if model.num_timesteps % every == 0:
+            figures.append(measure(model))
+            print(type(model).__name__, model.seed, model.num_timesteps, f"{figures[-1]:.3g}", flush=True)
+        return figures[-1] < target
+
+    model.learn(most, goes_on)
+    return f"{figures[-1]:.3g} at {model.num_timesteps:,}", figures[-1] >= target
 
 
 def dreamer(make: Make, seed: int, **settings: Any) -> Dreamer:
@@ -110,8 +115,10 @@ def goal_task(name: str, make: Make, peer: Any, settings: Any, seeds: list[int],
 
 def goals(*seeds: list[int]) -> Rows:
     """Run both tasks that have goals."""
-    yield from goal_task("Flipping 10 bits", partial(BitFlippingEnv, 10), DQN, {}, *seeds)
-    yield from goal_task("Point reaching", tasks.PointReach, SAC, dict(learning_rate=1e-3, gamma=0.95), *seeds)
+    quick = dict(learning_rate=1e-3, gamma=0.95)
+    dqn = dict(**quick, train_freq=1, target_update_interval=500)
+    yield from goal_task("Flipping 10 bits", partial(BitFlippingEnv, 10), DQN, dqn, *seeds)
+    yield from goal_task("Point reaching", tasks.PointReach, SAC, quick, *seeds)
 
 
 def worst_value_error(model: Dreamer) -> float:
