@@ -115,7 +115,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param async_collection: Step the envs while updates run. With ``"real_time"``, acting never waits for them
     :param acting_device: Where that acting runs; by default, on ``device``
     :param acting_update_interval: Updates after which that acting is given new weights
-    :param compile: Run updates and acting as compiled C on a CPU, and as CUDA graphs on a GPU; see docs/speed.md
+    :param compile: Run updates and acting as compiled C++ on a CPU, and as CUDA graphs on a GPU; see docs/speed.md
     :param precision: Precision of the layers in an update. Weights, losses and acting stay float32
     :param stats_window_size: Episodes in the logged averages
     :param tensorboard_log: Folder for TensorBoard logs

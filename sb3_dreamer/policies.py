@@ -50,7 +50,7 @@ class _Calls:
 ActingFunction = Callable[..., ActingState]
 
 _STATELESS_CALLS_TO_WARN = 10
-_MEMORY_MATTERS = 0.02  # of ``memory_use``
+_MEMORY_MATTERS = 0.04  # of ``memory_use``
 
 
 class DreamerPolicy(BasePolicy):
