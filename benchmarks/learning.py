@@ -23,8 +23,7 @@ import torch
 
 from benchmarks.learning_report import write_report
 from benchmarks.learning_results import Result, Run
-from benchmarks.tables import ROOT, processor
-from sb3_dreamer.config.presets import PRESETS
+from benchmarks.tables import ROOT, commit, processor
 from sb3_dreamer.zoo.runs.folder import RunFolder
 
 EPISODES = 10
@@ -36,16 +35,18 @@ def flags(run: Run, frames: int) -> list[str]:
     """Give the flags of train.py for a run."""
     steps = frames // run.frames_per_step
     words = f"--env {run.env_id} --seed {run.seed} -n {steps} --eval-freq {steps // EVALUATIONS}".split()
-    words += f"--eval-episodes {EPISODES} --n-eval-envs {EPISODES} --num-threads {run.threads}".split()
+    words += f"--eval-episodes {EPISODES} --n-eval-envs {EPISODES} --num-threads {run.threads} --video-freq -1".split()
     if run.preset is None:
         return [*words, "--algo", run.agent]
-    words += ["--conf-file", "dreamer_pixels.yml"] * (run.preset == "dmc-vision")
+    if run.preset == "dmc-vision":
+        words += ["--conf-file", "dreamer_pixels.yml", "--env-kwargs", f"action_repeat:{run.frames_per_step}"]
+        words += ["fast_render:true"] * run.is_dm_control
     return [*words, "-params", f"policy:{run.preset}", *(f"{name}:{value}" for name, value in run.changes.items())]
 
 
 def train(run: Run, frames: int, log_folder: Path) -> bool:
     """Finish a run and write its result. Tell whether that worked."""
-    recipe = zlib.crc32(repr(PRESETS.get(run.preset)).encode())  # so that no run of an earlier one is resumed
+    recipe = zlib.crc32((ROOT / "sb3_dreamer/config/presets.py").read_bytes())  # no run of other presets is resumed
     folder = log_folder / run.task / f"{run.name}-{frames}-{recipe:08x}"
     command = flags(run, frames)
     if unfinished := next(folder.glob("dreamer/*/checkpoints"), None):
@@ -82,11 +83,12 @@ def read_result(run: Run, folder: Path, command: list[str]) -> Result | None:
         run,
         frames=(steps * trained.record().facts["frames_per_step"]).tolist(),
         minutes=[round(seconds[step] / 60, 2) for step in steps],
-        returns=returns.round(1).tolist(),
-        command=shlex.join(["python", "train.py", *command]),
+        returns=returns.round(2).tolist(),
+        command=shlex.join(["sb3-dreamer", "train", *command]),
         hardware=" then ".join(dict.fromkeys((folder / MACHINES).read_text().splitlines())),
         versions={name: version(name) for name in ("torch", "stable_baselines3", "gymnasium", "mujoco")},
         settings=trained.settings(),
+        commit=commit(),
     )
 
 

@@ -23,6 +23,20 @@ _PUBLISHED = {
     "dreamer-v2": ("from pixels", [(30_000, 115, 38), (60_000, 243, 64), (90_000, 387, 130)]),
     "dreamer-v3": ("from state", [(20_000, 189, 27), (50_000, 322, 71), (100_000, 528, 36)]),
 }
+# What others report, at the run's budget unless stated. docs/results.md names the sources.
+_BESIDE = {
+    ("walker-walk", "dmc"): "DreamerV3 475",
+    ("cheetah-run", "dmc"): "DreamerV3 283",
+    ("cartpole-swingup", "dmc"): "DreamerV3 528",
+    ("walker-walk", "dmc-vision"): "Dreamer V1 277, DreamerV3 605 at 100k",
+    ("cartpole-swingup", "dmc-vision"): "Dreamer V1 326, DreamerV3 597",
+    ("LunarLander-v3", "MlpPolicy"): "DQN 154 at 100k (v2)",
+    ("MountainCarContinuous-v0", "MlpPolicy"): "SAC 95 at 50k",
+    ("MiniGrid-DoorKey-5x5-v0", "MlpPolicy"): "PPO 0.96 at 100k",
+    ("Hopper-v5", "MlpPolicy"): "SAC 1,103, SimbaV2 2,927 at 100k (v4)",
+    ("HalfCheetah-v5", "MlpPolicy"): "SAC 6,156, XQC 8,597 at 100k (v4)",
+    ("MinAtar/Breakout-v1", "MlpPolicy"): "DreamerV2 2.5 at 100k",
+}
 
 
 def write_report() -> None:
@@ -48,24 +62,24 @@ def with_tables(page: str, results: list[Result]) -> str:
 
 def table(results: list[Result]) -> str:
     """Give the returns at the middle and at the end of the runs, with every seed's."""
-    header = "Task", "Agent", "Frames", "Halfway", "Lowest from then on", "Final", "Final by seed", "Minutes"
+    header = "Task", "Agent", "Frames", "Halfway", "Final", "Final by seed", "Published", "Minutes"
     rows = []
     for (task, agent, threads, frames), group in _groups(results):
         returns = np.array([result.returns for result in group])
-        later = returns[:, returns.shape[1] // 2 - 1 :]
         cells = [
             task,
             f"`{agent}`",
             f"{frames:,}",
-            f"{later[:, 0].mean():.0f}",
-            f"{later.min():.0f}",
-            f"**{returns[:, -1].mean():.0f}**",
-            ", ".join(f"{result.run.seed}: {result.returns[-1]:.0f}" for result in group),
+            _figure(returns[:, returns.shape[1] // 2 - 1].mean()),
+            f"**{_figure(returns[:, -1].mean())}**",
+            ", ".join(f"{result.run.seed}: {_figure(result.returns[-1])}" for result in group),
+            _BESIDE.get((task, agent), ""),
             ", ".join(f"{result.minutes[-1]:.1f}" for result in group),
             _hardware(group, threads),
+            ", ".join(dict.fromkeys(result.commit for result in group)),
         ]
         rows.append(cells)
-    return markdown([*header, "Hardware"], rows)
+    return markdown([*header, "Hardware", "Commit"], rows)
 
 
 def race(results: list[Result]) -> str:
@@ -102,6 +116,10 @@ def beside_published(results: list[Result]) -> Figure:
         frames, means, deviations = zip(*scores, strict=True)
         axes.errorbar(frames, means, deviations, fmt="ko", capsize=3, label=f"published, {observations}")
     return _labelled(figure, "Env frames")
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 10 or value == round(value) else f"{value:.2f}"
 
 
 def _panels(titles: set[str]) -> tuple[Figure, dict[str, Axes]]:

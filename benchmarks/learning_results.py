@@ -17,8 +17,9 @@ _AGENTS: dict[str, tuple[str, dict[str, Any]]] = {name: (name, {}) for name in P
     "narrow-v2": ("dreamer-v2", _NARROW),
     "prefilled-v2": ("dreamer-v2", _NARROW | {"learning_starts": 20_000}),
     "dreamer-v3": ("dreamer-v3", {"size": "1m"}),
-    "decoder-free": ("dmc-vision", {"representation": "decoder_free"}),
 }
+# From pixels, DeepMind Control is scored with these action repeats, and from state with 2.
+_PIXEL_REPEATS = {"cartpole": 8, "cheetah": 4, "walker": 2, "finger": 2}
 
 
 @dataclass(frozen=True, order=True)
@@ -53,6 +54,8 @@ class Run:
     @property
     def frames_per_step(self) -> int:
         """The action repeat."""
+        if self.is_dm_control and self.preset == "dmc-vision":
+            return _PIXEL_REPEATS.get(self.task.partition("-")[0], 4)
         return 2 if self.is_dm_control else 1
 
     @property
@@ -78,6 +81,7 @@ class Result:
     hardware: str
     versions: dict[str, str]
     settings: dict[str, Any]
+    commit: str
 
     @classmethod
     def all(cls) -> list[Self]:

@@ -9,12 +9,15 @@ from sb3_dreamer import Dreamer
 from sb3_dreamer.config.presets import PRESETS
 
 PAGE = Path(__file__).with_suffix(".md")
-COLUMNS = ("MlpPolicy", "dmc", "dreamer-v1", "dreamer-v2", "dreamer-v3")
+COLUMNS = ("MlpPolicy", "dreamer-v1", "dreamer-v2", "dreamer-v3")
 
 
 def table() -> str:
     """Give a row for each argument."""
-    lines = [f"| Argument | Meaning | {' | '.join(f'`{name}`' for name in COLUMNS)} |", "|---" * 7 + "|"]
+    lines = [
+        f"| Argument | Meaning | {' | '.join(f'`{name}`' for name in COLUMNS)} |",
+        "|---" * (2 + len(COLUMNS)) + "|",
+    ]
     for name, text in re.findall(r":param (\w+): (.*(?:\n {4}.*)*)", inspect.getdoc(Dreamer) or ""):
         meaning = " ".join(text.replace("``", "`").split())
         meaning = re.sub(r"docs/([\w-]+\.md)", r"[\1](\1)", meaning)

@@ -12,7 +12,7 @@ from benchmarks.learning_results import Result, Run
 
 def result(seed, returns, minutes):
     run = Run("walker-walk", "dmc", 1, seed)
-    return Result(run, [10, 20, 30, 40], [0, 0, 0, minutes], returns, "", "a CPU", {}, {})
+    return Result(run, [10, 20, 30, 40], [0, 0, 0, minutes], returns, "", "a CPU", {}, {}, "abc")
 
 
 def test_a_table_gives_the_last_return_of_every_seed_and_never_the_best():
@@ -20,7 +20,8 @@ def test_a_table_gives_the_last_return_of_every_seed_and_never_the_best():
     other = dataclasses.replace(results[0], run=Run("walker-walk", "sac", 1, 0))
     page = learning_report.with_tables("a\n<!-- results: dmc -->\nstale\n<!-- end -->\nb", [*results, other])
     assert page.splitlines()[4:] == [
-        "| walker-walk | `dmc` | 40 | 600 | 3 | **200** | 0: 100, 1: 400, 2: 100 | 5.0, 6.0, 10.0 | a CPU; 1 thread |",
+        "| walker-walk | `dmc` | 40 | 600 | **200** | 0: 100, 1: 400, 2: 100 | DreamerV3 475 | 5.0, 6.0, 10.0 "
+        "| a CPU; 1 thread | abc |",
         "<!-- end -->",
         "b",
     ]
@@ -87,7 +88,7 @@ def test_the_command_trains_what_has_no_result_and_reports_a_failure(tmp_path, m
     (written,) = Result.all()
     assert written.frames == list(range(2, 21, 2))
     assert written.hardware == tables.processor()
-    assert f"7: {written.returns[-1]:.0f}" in page.read_text()
+    assert float(re.search(r"7: ([\d.]+)", page.read_text())[1]) == pytest.approx(written.returns[-1], abs=0.5)
     assert has_failed("CartPole-v1", "Nonsense-v1")
     assert "Training 1 of 2 runs\nNonsense-v1 MlpPolicy-threads1-seed7 did not finish" in capsys.readouterr().out
     assert Result.all() == [written]

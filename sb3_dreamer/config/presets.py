@@ -237,135 +237,88 @@ _V3 = Preset(
 )
 
 _MOST_DIRECT_SENSORS = 120
-
-# Our recipes trade V3's size and patience for many small updates with dynamics gradients, which suits a CPU.
-_RECIPE = _V3.but(
-    budget=100_000,
-    architecture=dict(
-        **SIZES["small"],
-        latent="gaussian",
-        latent_size=24,
-        cell="normalized_gru",
-        prior_layers=1,
-        encoder_layers=1,
-        decoder_layers=2,
-        reward_layers=2,
-        actor_layers=2,
-        critic_layers=2,
-        norm="layer",
-        conv="strided",
-        reward_head="symlog",
-        critic_head="symlog",
-        head_output_scale=0.01,
-        ensemble_target="recurrent",  # where the dynamics are deterministic, a Gaussian latent is mostly noise
-    ),
-    gamma=0.98,
-    discount_in_continue=False,
-    reconstruction_coef=3.0,
-    reward_coef=20.0,
-    kl_prior_coef=0.5,
-    horizon=12,
-    saturation_coef=5e-4,
-    imagination_fraction=0.5,
-    actor_gradient="auto",
-    slow_critic="bootstrap",
-    tau=0.05,
-    replay_critic_coef=0.0,
-    optimizer="adam",
-    max_grad_norm=100.0,
-    adaptive_clip=0.0,
-    warmup_updates=0,
-    buffer_size=1_000_000,
-    batch_length=16,
-    learning_starts=1000,
-    train_ratio=48.0,
-    learning_rate=1e-3,
-    actor_learning_rate=6e-4,
-    critic_learning_rate=6e-4,
-    precision="float32",
-)
-
+_MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_PICTURES: dict[str, Any] = dict(
-    architecture=dict(conv="patches", largest_image_side=32, center_images=True, latent_velocity=True),
+    architecture=dict(largest_image_side=32, center_images=True),
     batch_size=8,
     imagination_fraction=0.5,
+    reconstruction_coef=0.5,
 )
 
 
 def _fitted(preset: Preset, task: Task) -> Preset:
     """Give the latent room for every sensor and a learned code beside them, or for a code alone if there are many."""
-    numbers = task.numbers
+    sensors, code_size = task.numbers + _MOMENTS_PER_CHANNEL * task.image_channels, 5
+    is_direct = sensors <= _MOST_DIRECT_SENSORS
     if task.image_channels:
-        has_moments = numbers + 6 * task.image_channels <= _MOST_DIRECT_SENSORS
-        preset = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * has_moments))
-        numbers += 6 * task.image_channels + 8
-    latent_size = (
-        8 * math.ceil((numbers + 5) / 8) if numbers <= _MOST_DIRECT_SENSORS + 8 * bool(task.image_channels) else 64
-    )
+        preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
+    latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64
     return preset.but(architecture=dict(latent_size=latent_size, recurrent_size=64 if latent_size <= 32 else 128))
 
 
-GENERAL = replace(_RECIPE, adapt=_fitted).but(
-    architecture=dict(
+# Our recipe trades V3's size and patience for many small updates, which suits a CPU. docs/settings.md says why.
+GENERAL = replace(_V3, adapt=_fitted).but(
+    budget=100_000,
+    architecture=SIZES["small"]
+    | dict(
         latent="mixture",
         latent_size=32,
+        latent_velocity=True,
+        cell="normalized_gru",
         recurrent_size=64,
-        prior_layers=2,
+        encoder_layers=1,
         decoder_layers=1,
+        reward_layers=2,
+        actor_layers=2,
+        critic_layers=2,
+        norm="layer",
+        conv="patches",
         symlog_observations=False,
         normalize_observations=True,
         normalize_rewards=True,
         reward_head="square",
         critic_head="square",
-        ensemble_target="stochastic",
+        head_output_scale=0.01,
     ),
     gamma=0.99,
+    discount_in_continue=False,
+    reconstruction_coef=3.0,
     reward_coef=100.0,
     continue_coef=30.0,
+    kl_prior_coef=0.5,
     free_nats=0.0,
     horizon=10,
     imagination_fraction=0.25,
+    actor_gradient="auto",
+    saturation_coef=5e-4,
     memoryless_fraction=0.25,
     center_values=True,
+    slow_critic="bootstrap",
+    tau=0.05,
+    replay_critic_coef=0.0,
+    optimizer="adam",
     max_grad_norm=1000.0,
+    adaptive_clip=0.0,
+    warmup_updates=0,
+    buffer_size=1_000_000,
+    batch_length=16,
     learning_starts=500,
     train_ratio=128.0,
+    learning_rate=1e-3,
+    actor_learning_rate=6e-4,
+    critic_learning_rate=6e-4,
     noise_span=64,
-)
-
-# A full state needs little memory, so short sequences and rollouts buy more updates. The heavier weights make the model
-# attend to the small changes that one action makes.
-_DMC = _RECIPE.but(
-    batch_size=32,
-    batch_length=8,
-    horizon=8,
-    train_ratio=104.0,
-    gamma=0.99,
-    reconstruction_coef=30.0,
-    reward_coef=100.0,
-    ent_coef=2e-3,
-    saturation_coef=2e-4,
-)
-
-# One action moves a picture by less than a pixel, so speeds and effects show only over longer sequences and rollouts.
-_DMC_VISION = _DMC.but(
-    budget=50_000,
-    batch_size=8,
-    batch_length=16,
-    horizon=15,
-    imagination_fraction=0.75,
-    train_ratio=80.0,
-    reconstruction_coef=1.0,
+    precision="float32",
 )
 
 PRESETS = {
     "MlpPolicy": GENERAL,
     "CnnPolicy": GENERAL,
     "MultiInputPolicy": GENERAL,
-    "dmc": _DMC,
-    "dmc-walker": _RECIPE.but(budget=60_000),
-    "dmc-vision": _DMC_VISION,
+    "dmc": GENERAL.but(budget=100_000),
+    "dmc-walker": GENERAL.but(budget=60_000),
+    "dmc-vision": GENERAL.but(budget=50_000),
     "dreamer-v1": _V1,
     "dreamer-v2": _V2,
     "dreamer-v3": _V3,

@@ -58,10 +58,6 @@ class ActionDistribution(nn.Module, ABC):
     def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
         """Give the entropy (...), estimated from ``draw`` where it has no closed form."""
 
-    def distance(self, output: Tensor, other: Tensor) -> Tensor:
-        """Tell how differently two outputs act (...), from 0 for alike to 1 for opposite."""
-        return (self.action(self.draw(output, None)) - self.action(self.draw(other, None))).abs().mean(-1) / 2
-
     def saturation(self, output: Tensor) -> Tensor:
         """Sum the squares (...) of what enters the tanh or softmax, which passes no gradient once that is large."""
         return output.chunk(2, -1)[0].square().sum(-1)
@@ -205,9 +201,6 @@ class Categorical(ActionDistribution):
 
     def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
         return categorical.entropy(self._flat_probs(output).unsqueeze(-1))
-
-    def distance(self, output: Tensor, other: Tensor) -> Tensor:
-        return (self._flat_probs(output) - self._flat_probs(other)).abs().sum(-1) / (2 * self.noise_size)
 
     def saturation(self, output: Tensor) -> Tensor:
         return (output * self._allowed(output)).square().sum(-1)

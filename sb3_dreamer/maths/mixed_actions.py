@@ -55,9 +55,6 @@ class Mixed(ActionDistribution):
     def entropy(self, output: Tensor, draw: Tensor) -> Tensor:
         return torch.add(*[part.entropy(*pieces) for part, pieces in self._by_part(output, draw)])
 
-    def distance(self, output: Tensor, other: Tensor) -> Tensor:
-        return torch.maximum(*[part.distance(*pieces) for part, pieces in self._by_part(output, other)])
-
     def saturation(self, output: Tensor) -> Tensor:
         return torch.add(*[part.saturation(*pieces) for part, pieces in self._by_part(output)])
 

@@ -167,7 +167,9 @@ class MixtureRSSM(RSSM):
         self.prior_net = layers.mlp(
             self.feature_size + action_size, width, architecture.prior_layers, self.latent.input_size, scale=0.1
         )
-        self.posterior_net = layers.linear(embedding_size - sensors, self.latent.size - sensors)
+        # Beside sensors the code starts small, or the heads would learn rewards by heart from its random numbers.
+        scale = 0.1 if sensors else 1.0
+        self.posterior_net = layers.linear(embedding_size - sensors, self.latent.size - sensors, scale=scale)
         self.register_buffer("change_size", torch.ones(self.latent.size))
         self.register_buffer("changes_seen", torch.zeros(()))
 
