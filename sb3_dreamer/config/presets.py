@@ -240,7 +240,7 @@ _MOST_DIRECT_SENSORS = 120
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_PICTURES: dict[str, Any] = dict(
-    architecture=dict(largest_image_side=32, center_images=True),
+    architecture=dict(largest_image_side=32, center_images=True, latent_velocity=True),
     batch_size=8,
     imagination_fraction=0.5,
     reconstruction_coef=0.5,
@@ -264,7 +264,6 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     | dict(
         latent="mixture",
         latent_size=32,
-        latent_velocity=True,
         cell="normalized_gru",
         recurrent_size=64,
         encoder_layers=1,
