@@ -1,8 +1,9 @@
-# --algo dreamer, from Trial 0 of 'Pendulum-v1', which scored -101.62.
+# --algo dreamer, from Trial 0 of 'Pendulum-v1', which scored -101.39.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 24
   acting_update_interval: 1
+  action_masking: auto
   actor_gradient: auto
   actor_learning_rate: 0.0006
   adam_eps: 1.0e-08
@@ -11,8 +12,9 @@ Pendulum-v1:
   batch_length: 6
   batch_size: 4
   buffer_size: 1000000
+  center_values: true
   compile: auto
-  continue_coef: 10.0
+  continue_coef: 30.0
   critic_learning_rate: 0.0006
   disagreement_coef: 1.0
   discount_in_continue: false
@@ -23,59 +25,70 @@ Pendulum-v1:
   free_nats: 0.0
   free_nats_per_step: true
   gae_lambda: 0.95
-  gamma: 0.98
+  gamma: 0.99
+  goal_relabeling: false
   horizon: 3
-  imagination_fraction: 0.5
+  imagination_fraction: 0.25
   kl_posterior_coef: 0.1
   kl_prior_coef: 0.5
   learning_rate: 0.001
   learning_starts: 10
-  max_grad_norm: 100.0
-  memoryless_coef: 0.01
+  max_grad_norm: 1000.0
+  memoryless_fraction: 0.25
   n_envs: 1
-  noise_span: 1
+  noise_span: 64
   normalize: false
   optimizer: adam
   policy_kwargs:
+    action_masking: false
     activation: silu
     actor_distribution: gaussian
     actor_layers: 2
     actor_output_scale: 0.01
     actor_unimix: 0.01
+    auxiliary_loss_class: null
+    auxiliary_loss_kwargs: null
     cell: normalized_gru
+    center_images: false
     continue_layers: 1
-    conv: strided
+    conv: patches
     conv_activation: silu
     conv_depth: 4
-    critic_head: symexp
+    critic_head: square
     critic_layers: 2
     decoder_layers: 1
-    encoder_layers: 2
+    encoder_layers: 1
     ensemble_layers: 2
     ensemble_size: 10
-    ensemble_target: recurrent
+    ensemble_target: stochastic
     exploration: none
+    features_extractor_class: null
+    features_extractor_kwargs: null
     head_output_scale: 0.01
+    image_moments: 0
+    largest_image_side: 4096
     latent: mixture
     latent_classes: 4
     latent_components: 4
     latent_size: 8
     latent_std: sigmoid
     latent_unimix: 0.01
+    latent_velocity: false
     norm: layer
     normalize_observations: true
     normalize_rewards: true
     pad_classes: false
-    prior_layers: 1
+    prior_layers: 2
     recurrent_size: 32
     representation: decoder
-    reward_head: symexp
+    reward_head: square
     reward_layers: 2
     rssm_width: 32
     symlog_observations: false
     weight_init: fan_in
     width: 32
   precision: float32
+  pretraining_updates: 0
   reconstruction_coef: 3.0
   redundancy_coef: 0.05
   replay_buffer_kwargs:
@@ -84,7 +97,7 @@ Pendulum-v1:
     storage: auto
     store_latents: true
   replay_critic_coef: 0.0
-  reward_coef: 20.0
+  reward_coef: 100.0
   reward_transform: none
   saturation_coef: 0.0005
   scale_returns: true

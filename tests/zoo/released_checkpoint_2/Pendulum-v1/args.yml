@@ -68,3 +68,4 @@ wandb_entity: null
 wandb_group: null
 wandb_project_name: sb3
 wandb_tags: []
+# End of the record

@@ -13,3 +13,4 @@ policy_kwargs:
   width: 8
 size: tiny
 train_ratio: 6.0
+# End of the record

@@ -26,7 +26,7 @@ versions:
   alembic: 1.20.1
   annotated-doc: 0.0.7
   annotated-types: 0.9.0
-  anyio: 4.16.0
+  anyio: 4.17.0
   ast_serialize: 0.13.1
   attrs: 26.1.0
   bottle: 0.13.5
@@ -166,3 +166,4 @@ versions:
   xxhash: 4.1.0
 budget: 40
 evaluation_seed: 1073741824
+# End of the record
