@@ -93,13 +93,6 @@ def masked_task(name: str, make: Make, episodes: int, settings: Any, seeds: list
     yield row(name, f"Return {np.mean(peers):.3g} by 10,000", runs, others)
 
 
-def masks(*seeds: list[int]) -> Rows:
-    """Run both tasks that have masks."""
-    invalid = partial(InvalidActionEnvDiscrete, 80, n_invalid_actions=60)
-    yield from masked_task("Tic-tac-toe", lambda: tasks.Referee(tasks.TicTacToe()), 1000, {}, *seeds)
-    yield from masked_task("Invalid actions", lambda: tasks.Referee(invalid()), 10, _FOR_A_BANDIT, *seeds)
-
-
 def goal_task(name: str, make: Make, peer: Any, settings: Any, seeds: list[int], peer_seeds: list[int]) -> Rows:
     """Succeed in 90% of episodes within 20,000 steps."""
     train = partial(train_until, measure=partial(score, make=make, episodes=100), target=0.9, most=20_000, every=1000)
@@ -175,9 +168,11 @@ def transfer(task: Transfer, seeds: list[int], peer_seeds: list[int]) -> Rows:
 
 
 _WALK, _RUN = (partial(make_env, f"dm_control/walker-{task}-v0", action_repeat=2) for task in ("walk", "run"))
+_INVALID = partial(InvalidActionEnvDiscrete, 80, n_invalid_actions=60)
 _UPRIGHT = partial(gym.make, "Pendulum-v1")
 GROUPS: dict[str, Callable[[list[int], list[int]], Rows]] = {
-    "masks": masks,
+    "tic-tac-toe": partial(masked_task, "Tic-tac-toe", lambda: tasks.Referee(tasks.TicTacToe()), 1000, {}),
+    "invalid-actions": partial(masked_task, "Invalid actions", lambda: tasks.Referee(_INVALID()), 10, _FOR_A_BANDIT),
     "goals": goals,
     "known": known,
     "pendulum": partial(

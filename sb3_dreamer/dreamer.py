@@ -15,7 +15,6 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import (
     GymEnv,
     Schedule,
-    TrainFrequencyUnit,
 )
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -241,21 +240,6 @@ class Dreamer(ModelBasedAlgorithm):
             self._check_env(vec_env)
             if buffer_size is not None:  # a preset's size is a ceiling, of which learn() reserves what it can fill
                 self.replay_buffer.streams.plan()
-
-    def __repr__(self) -> str:
-        """Give the preset, the number of parameters, and the train ratio that the settings come to."""
-        if "_trainer" not in vars(self):
-            return super().__repr__()
-        rows, (frequency, unit) = self.batch_size * self.batch_length, self.train_freq
-        if self.train_ratio is not None or self.gradient_steps < 0:
-            ratio = f"{rows if self.train_ratio is None else self.train_ratio:g}"
-        elif unit == TrainFrequencyUnit.STEP:
-            ratio = f"{rows * self.gradient_steps / (frequency * self._all_envs):g}"
-        else:
-            ratio = f"{rows * self.gradient_steps / frequency:g} / episode length"
-        weights = sum(weight.numel() for weight in vars(self)["policy"].parameters() if weight.requires_grad)
-        preset = vars(self)["_preset"] or self.policy_class.__name__
-        return f"{type(self).__name__}({preset}, {weights:,} trainable parameters, train_ratio {ratio})"
 
     def set_env(self, env: GymEnv | str, force_reset: bool = True) -> None:
         """Train in another env from now on, as in SB3. An id is built with the agent's own preprocessing.

@@ -19,6 +19,7 @@ from stable_baselines3.common.type_aliases import (
     RolloutReturn,
     Schedule,
     TrainFreq,
+    TrainFrequencyUnit,
 )
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
@@ -64,6 +65,21 @@ class SequenceAlgorithm(OffPolicyAlgorithm):
     _applied_settings: tuple[Any, ...]
     _budget: int
     _rate_ratios: dict[str, float]
+
+    def __repr__(self) -> str:
+        """Give the preset, the number of parameters, and the train ratio that the settings come to."""
+        if "_trainer" not in vars(self):
+            return super().__repr__()
+        rows, (frequency, unit) = self.batch_size * self.batch_length, self.train_freq
+        if self.train_ratio is not None or self.gradient_steps < 0:
+            ratio = f"{rows if self.train_ratio is None else self.train_ratio:g}"
+        elif unit == TrainFrequencyUnit.STEP:
+            ratio = f"{rows * self.gradient_steps / (frequency * self._all_envs):g}"
+        else:
+            ratio = f"{rows * self.gradient_steps / frequency:g} / episode length"
+        weights = sum(weight.numel() for weight in vars(self)["policy"].parameters() if weight.requires_grad)
+        preset = vars(self)["_preset"] or self.policy_class.__name__
+        return f"{type(self).__name__}({preset}, {weights:,} trainable parameters, train_ratio {ratio})"
 
     @property
     def _replay(self) -> SequenceReplayBuffer:
