@@ -11,10 +11,8 @@ from benchmarks.learning_results import Result
 from benchmarks.tables import DOCS, markdown
 
 # The page asks for a table by naming its agents: <!-- results: dmc sac --> ... <!-- end -->
-# With "race" for "results", it gives the time that they take to a return of 900 on walker-walk.
-_TABLE = re.compile(r"(<!-- (results|race): ([^\n]*?) -->\n).*?(<!-- end -->)", re.DOTALL)
-_RACE_TASK, _RACE_RETURN = "walker-walk", 900
-_PLOTTED = ("dmc", "sac")
+_TABLE = re.compile(r"(<!-- results: ([^\n]*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_PLOTTED = ("dmc", "sac", "dmc-vision")
 # Frames, mean and standard deviation over five seeds, from the scores in github.com/danijar/dreamer, dreamerv2 and
 # dreamerv3.
 _PUBLISHED_TASK = "cartpole-swingup"
@@ -28,14 +26,10 @@ _BESIDE = {
     ("walker-walk", "dmc"): "DreamerV3 475",
     ("cheetah-run", "dmc"): "DreamerV3 283",
     ("cartpole-swingup", "dmc"): "DreamerV3 528",
-    ("walker-walk", "dmc-vision"): "Dreamer V1 277, DreamerV3 605 at 100k",
     ("cartpole-swingup", "dmc-vision"): "Dreamer V1 326, DreamerV3 597",
     ("LunarLander-v3", "MlpPolicy"): "DQN 154 at 100k (v2)",
     ("MountainCarContinuous-v0", "MlpPolicy"): "SAC 95 at 50k",
     ("MiniGrid-DoorKey-5x5-v0", "MlpPolicy"): "PPO 0.96 at 100k",
-    ("Hopper-v5", "MlpPolicy"): "SAC 1,103, SimbaV2 2,927 at 100k (v4)",
-    ("HalfCheetah-v5", "MlpPolicy"): "SAC 6,156, XQC 8,597 at 100k (v4)",
-    ("MinAtar/Breakout-v1", "MlpPolicy"): "DreamerV2 2.5 at 100k",
 }
 
 
@@ -44,8 +38,7 @@ def write_report() -> None:
     results, page = Result.all(), DOCS / "results.md"
     page.write_text(with_tables(page.read_text(), results))
     if plotted := [result for result in results if result.run.agent in _PLOTTED and result.run.threads == 1]:
-        for axis, label in (("frames", "Env frames"), ("minutes", "Minutes on one core")):
-            plot(plotted, axis, label).savefig(DOCS / "images" / f"results-by-{axis}.png", dpi=80)
+        plot(plotted).savefig(DOCS / "images" / "results-by-frames.png", dpi=80)
     if presets := [each for each in results if each.run.preset in _PUBLISHED and each.run.task == _PUBLISHED_TASK]:
         beside_published(presets).savefig(DOCS / "images" / "results-published.png", dpi=80)
 
@@ -54,8 +47,8 @@ def with_tables(page: str, results: list[Result]) -> str:
     """Fill in each table that a page asks for."""
 
     def filled(match: re.Match[str]) -> str:
-        asked_for = [result for result in results if result.run.agent in match[3].split()]
-        return match[1] + (table if match[2] == "results" else race)(asked_for) + match[4]
+        asked_for = [result for result in results if result.run.agent in match[2].split()]
+        return match[1] + table(asked_for) + match[3]
 
     return _TABLE.sub(filled, page)
 
@@ -82,27 +75,16 @@ def table(results: list[Result]) -> str:
     return markdown([*header, "Hardware", "Commit"], rows)
 
 
-def race(results: list[Result]) -> str:
-    """Give the minutes until the first evaluation that reaches the race's return."""
-    rows = []
-    for (_, agent, threads, _), group in _groups([result for result in results if result.run.task == _RACE_TASK]):
-        times = [_time_to_finish(result) for result in group]
-        by_seed = ", ".join(f"{result.run.seed}: {text}" for result, (_, text) in zip(group, times, strict=True))
-        _, median = sorted(times)[len(times) // 2]  # of an even number, the slower
-        rows.append([f"`{agent}`", f"**{median}**", by_seed, _hardware(group, threads)])
-    return markdown(["Agent", f"Minutes to {_RACE_RETURN}, median", "By seed", "Hardware"], rows)
-
-
-def plot(results: list[Result], axis: str, label: str) -> Figure:
+def plot(results: list[Result]) -> Figure:
     """Draw a panel for each task, with a thin line for each seed and a thick one for their mean."""
     figure, panels = _panels({result.run.task for result in results})
     for (task, agent, _, _), group in _groups(results):
-        x, y = (np.array([getattr(result, name) for result in group]) for name in (axis, "returns"))
+        x, y = (np.array([getattr(result, name) for result in group]) for name in ("frames", "returns"))
         axes, colour = panels[task], f"C{_PLOTTED.index(agent)}"
         axes.plot(x.T, y.T, color=colour, linewidth=0.7, alpha=0.5)
         name = f"{agent}, {len(group)} seed{'s' * (len(group) > 1)}"
         axes.plot(x.mean(0), y.mean(0), color=colour, linewidth=2.2, label=name)
-    return _labelled(figure, label)
+    return _labelled(figure)
 
 
 def beside_published(results: list[Result]) -> Figure:
@@ -115,7 +97,7 @@ def beside_published(results: list[Result]) -> Figure:
         observations, scores = _PUBLISHED[preset]
         frames, means, deviations = zip(*scores, strict=True)
         axes.errorbar(frames, means, deviations, fmt="ko", capsize=3, label=f"published, {observations}")
-    return _labelled(figure, "Env frames")
+    return _labelled(figure)
 
 
 def _figure(value: float) -> str:
@@ -128,19 +110,12 @@ def _panels(titles: set[str]) -> tuple[Figure, dict[str, Axes]]:
     return figure, {title: figure.add_subplot(1, len(titles), column, title=title) for column, title in columns}
 
 
-def _labelled(figure: Figure, label: str) -> Figure:
+def _labelled(figure: Figure) -> Figure:
     for axes in figure.axes:
-        axes.set(xlabel=label, ylabel="Evaluation return", xlim=(0, None), ylim=(0, 1000))
+        axes.set(xlabel="Env frames", ylabel="Evaluation return", xlim=(0, None), ylim=(0, 1000))
         axes.grid(alpha=0.3)
         axes.legend(loc="best")
     return figure
-
-
-def _time_to_finish(result: Result) -> tuple[float, str]:
-    for minutes, value in zip(result.minutes, result.returns, strict=True):
-        if value >= _RACE_RETURN:
-            return minutes, f"{minutes:.1f}"
-    return np.inf, f"over {result.minutes[-1]:.1f}"
 
 
 def _hardware(group: list[Result], threads: int) -> str:

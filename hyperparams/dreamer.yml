@@ -1,30 +1,41 @@
 # RL Zoo's format. `policy` names a preset, and the other keys are departures from it (see docs/settings.md).
 # `n_timesteps` counts agent steps: on DeepMind Control, one is two frames.
 # `env_kwargs` are arguments of make_env.
+# An entry marked "measured" is in docs/results.md. All others are untried, and their budgets are guesses.
+# From state, the recipe takes about 20 minutes on one core for 100,000 steps. The published presets need a GPU.
 
 default:
   policy: MlpPolicy
   n_timesteps: 100000
 
-CartPole-v1:
-  policy: MlpPolicy
-  n_timesteps: 30000
-
-Pendulum-v1:
+CartPole-v1: # measured
   policy: MlpPolicy
   n_timesteps: 10000
 
+Pendulum-v1: # measured
+  policy: MlpPolicy
+  n_timesteps: 5000
+
 Acrobot-v1:
   policy: MlpPolicy
-  n_timesteps: 50000
+  n_timesteps: 10000
 
-MountainCar-v0: &mountain_car
+MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 100000
   gamma: 0.995 # the only reward that matters comes after more than 100 steps
-MountainCarContinuous-v0: *mountain_car
 
-dm_control/walker-walk-v0: &walker
+MountainCarContinuous-v0: &short # measured
+  policy: MlpPolicy
+  n_timesteps: 30000
+MiniGrid-DoorKey-5x5-v0: *short # measured
+popgym-RepeatPreviousEasy-v0: *short # measured
+
+LunarLander-v3: # measured
+  policy: MlpPolicy
+  n_timesteps: 60000
+
+dm_control/walker-walk-v0: &walker # measured
   policy: dmc-walker
   n_timesteps: 60000
 dm_control/walker-stand-v0: *walker
@@ -85,11 +96,9 @@ dm_control/lqr-lqr_2_1-v0: &lqr
   env_kwargs: {time_limit: 1000}
 dm_control/lqr-lqr_6_2-v0: *lqr
 
-# The entries from here to Atari's are starting points, and have not been tuned.
-LunarLander-v3: &general
+BipedalWalker-v3: &general
   policy: MlpPolicy
-  n_timesteps: 500000
-BipedalWalker-v3: *general
+  n_timesteps: 100000
 HalfCheetah-v5: *general
 Hopper-v5: *general
 Walker2d-v5: *general
@@ -99,11 +108,11 @@ AntMaze_UMaze-v5: *general
 AdroitHandDoor-v1: *general
 FetchReach-v4: *general
 MiniGrid-DoorKey-8x8-v0: *general
-popgym-RepeatPreviousEasy-v0: *general
+MinAtar/Breakout-v1: *general
 
 CarRacing-v3:
   policy: CnnPolicy
-  n_timesteps: 250000
+  n_timesteps: 100000
   env_kwargs: {pixels: true, action_repeat: 2}
 
 # The benchmark allows a million steps.

@@ -1,4 +1,5 @@
 # Dreamer from 64x64 pictures alone: `--conf-file dreamer_pixels.yml`. The format is that of dreamer.yml.
+# An entry marked "measured" is in docs/results.md, and all others are untried. 50,000 steps take about 40 minutes.
 
 default:
   policy: CnnPolicy
@@ -13,7 +14,10 @@ dm_control/acrobot-swingup_sparse-v0: *dmc
 dm_control/ball_in_cup-catch-v0: *dmc
 dm_control/cartpole-balance-v0: *dmc
 dm_control/cartpole-balance_sparse-v0: *dmc
-dm_control/cartpole-swingup-v0: *dmc
+dm_control/cartpole-swingup-v0: # measured
+  <<: *dmc
+  n_timesteps: 12500
+  env_kwargs: {pixels: true, action_repeat: 8}
 dm_control/cartpole-swingup_sparse-v0: *dmc
 dm_control/cartpole-two_poles-v0: *dmc
 dm_control/cartpole-three_poles-v0: *dmc

@@ -32,11 +32,6 @@ def test_seeds_from_several_machines_name_each_in_order():
     assert "| B, A, B; 1 thread |" in learning_report.table(results)
 
 
-def test_a_seed_that_never_reaches_the_return_counts_as_the_slowest():
-    results = [result(0, [0, 0, 0, 899], 5), result(1, [0, 0, 0, 900], 6), result(2, [0, 0, 0, 950], 10)]
-    assert "| `dmc` | **10.0** | 0: over 5.0, 1: 6.0, 2: 10.0 |" in learning_report.race(results)
-
-
 def test_a_preset_is_drawn_beside_the_scores_of_its_own_version():
     ours = dataclasses.replace(result(0, [1, 2, 3, 4], 5), run=Run("cartpole-swingup", "dreamer-v3", 1, 0))
     (panel,) = learning_report.beside_published([ours]).axes

@@ -1,5 +1,7 @@
 """Between the env's units and the networks', for acting, training, dreams and export alike."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -58,7 +60,7 @@ class Preprocessor(nn.Module):
         super().__init__()
         self._symlog = architecture.symlog_observations
         shapes = codec.image_shapes
-        self.pictures = nn.ModuleDict({name: PictureScaler(architecture, shape) for name, shape in shapes.items()})
+        self.pictures: Any = nn.ModuleDict({name: PictureScaler(architecture, shape) for name, shape in shapes.items()})
         standardizes = architecture.normalize_observations and codec.vector_size
         self.sensors = Standardizer((codec.vector_size,)) if standardizes else None
         self.rewards = RewardStandardizer() if architecture.normalize_rewards else None
