@@ -91,8 +91,8 @@ class Journal:
                 path.rename(path.with_suffix(".damaged"))
         if len(written) != len(like.written) or like.capacity > streams.capacity:  # another agent's buffer
             with tempfile.TemporaryFile() as file:
-                write_replay(file, contents, {})  # type: ignore[arg-type]
-                contents = read_replay(file, like, {})  # type: ignore[arg-type]
+                write_replay(file, contents, {})
+                contents = read_replay(file, like, {})
         buffer.contents = contents
         self._remember(streams, index)  # if the buffer has other streams by now, the next save writes them whole
 

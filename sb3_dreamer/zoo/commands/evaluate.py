@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.dream.evaluation import evaluate_world_model
@@ -138,7 +138,7 @@ def _references(env: VecEnv, args: argparse.Namespace) -> list[dict[str, Any]]:
 
 def _row(name: str, seeds: list[Scores], info_keys: list[str]) -> dict[str, Any]:
     returns = seeds[0]["results"] if len(seeds) == 1 else np.array([each["results"].mean() for each in seeds])
-    margin = stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns) if len(returns) > 1 else np.nan
+    margin = stdtrit(count - 1, 0.975) * returns.std(ddof=1) / count**0.5 if (count := len(returns)) > 1 else np.nan
     mean = returns.mean()
     row = {
         "agent": name,

@@ -137,4 +137,4 @@ def _study_record(args: argparse.Namespace, storage: Storage) -> StudyRecord | N
     with suppress(DreamerError):  # the study knows the packages that register its env
         env_id = registered_env(args.env or env_id, args.gym_packages)[0]
     study = storage.find(args.algo or "dreamer", env_id)
-    return study and StudyRecord.of(study)
+    return StudyRecord.of(study) if study else None

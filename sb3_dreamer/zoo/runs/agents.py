@@ -135,7 +135,8 @@ class SavedAgent:
         with opened_archive(file, "zip", "saved agent") as archive:
             data, names = read_json(archive, "data"), [name for name in archive.namelist() if name.startswith(IN_AGENT)]
             notes = {name.removeprefix(IN_AGENT): archive.read(name) for name in names}
-            record = Record.read(zipfile.Path(archive, IN_AGENT)) if "args.yml" in notes else run and run.record()
+            record = Record.read(zipfile.Path(archive, IN_AGENT)) if "args.yml" in notes else None
+            record = record or (run.record() if run else None)
             package = (
                 "dreamer" if "_format_version" in data else data["policy_class"].get("__module__", ".").split(".")[-2]
             )

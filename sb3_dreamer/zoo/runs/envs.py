@@ -80,7 +80,7 @@ def build_envs(
         if (wrap := get_wrapper_class(entry, "vec_env_wrapper")) is not None:
             env = wrap(env)  # type: ignore[arg-type, assignment]
         if normalize := entry.get("normalize"):
-            given = normalize if isinstance(normalize, dict) else {}
+            given: Any = normalize if isinstance(normalize, dict) else {}
             env = VecNormalize(env, **given | ({} if trains else {"training": False, "norm_reward": False}))
         if "frame_stack" in entry:
             env = VecFrameStack(env, entry["frame_stack"])
@@ -100,7 +100,7 @@ def fit_baseline(experiment: Experiment, choose_policy: bool) -> None:
         _build_env(experiment, secrets.revealed(entry), None, None, set()) as env,
     ):
         space = env.observation_space
-    parts = list(space.values()) if (is_dict := isinstance(space, gym.spaces.Dict)) else [space]  # type: ignore[attr-defined]
+    parts: list[Any] = list(space.values()) if (is_dict := isinstance(space, gym.spaces.Dict)) else [space]
     if any(is_image_space(part) and sorted(part.shape)[1] >= _SMALLEST_CNN_INPUT for part in parts):
         if is_dict or choose_policy:
             entry["policy"] = "MultiInputPolicy" if is_dict else "CnnPolicy"
@@ -162,7 +162,7 @@ class _Episodes(Monitor):
         if self._file:
             self._file.flush()
 
-    def reset(self, *, seed: int | None = None, **kwargs: Any) -> tuple[Any, dict[str, Any]]:  # type: ignore[override]
+    def reset(self, *, seed: int | None = None, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self._seed, self._steps = self._seed if seed is None else seed, 0
         return super().reset(seed=self._seed if self._stride else seed, **kwargs)
 
@@ -178,7 +178,7 @@ class _Episodes(Monitor):
             episode = {"r": round(self._tally.total, 6), "l": self._tally.length, "t": seconds}
             info = {**info, "episode": episode | {key: info[key] for key in self.info_keywords}}
             for kept, key in ((self.episode_returns, "r"), (self.episode_lengths, "l"), (self.episode_times, "t")):
-                kept.append(episode[key])  # type: ignore[attr-defined]
+                kept.append(episode[key])  # type: ignore[arg-type]
             if self._file:
                 self._file.write(_csv_line(list(info["episode"].values())))
             if self._stride and self._seed is not None:

@@ -40,7 +40,8 @@ def play(
 ) -> Scores:
     """Play the episodes with the seeds ``seed``, ``seed + 1``, ... in an env that was built for evaluation."""
     env.seed(seed)
-    player, normalization, episodes = Player(model, env, deterministic), Normalization(env), {}
+    player, normalization = Player(model, env, deterministic), Normalization(env)
+    episodes: dict[int, dict[str, float]] = {}
     playing, sums = np.arange(env.num_envs), [Counter[str]() for _ in range(env.num_envs)]
     while len(episodes) < count:
         step = player.step()

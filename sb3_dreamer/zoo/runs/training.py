@@ -113,7 +113,7 @@ class Training:
             for checkpoint in Checkpoints(run.checkpoints).all()[::-1]:  # the run's own file may be damaged or gone
                 with suppress(DreamerError, OSError):
                     SavedAgent.at(checkpoint / "agent.zip").copy_observation_statistics(run.statistics)
-        self._run = self._ranks.collect(run)[0]  # type: ignore[assignment]
+        self._run: RunFolder = self._ranks.collect(run)[0]  # type: ignore[assignment]
         if not self._run.details.is_dir():
             raise DreamerError(f"Rank {self._ranks.rank} cannot see {self._run.path}. Share the --log-folder.")
         self._checkpoints = Checkpoints(self._run.checkpoints, self._ranks)

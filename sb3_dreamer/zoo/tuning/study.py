@@ -239,7 +239,7 @@ def _identity(process: psutil.Process) -> list[Any]:
 def _sampler(args: argparse.Namespace, number: int) -> optuna.samplers.BaseSampler:
     seed = hash((args.seed, number)) % 2**32
     if args.sampler == "auto":
-        import optunahub
+        import optunahub  # type: ignore[import-not-found]
 
         return optunahub.load_module("samplers/auto_sampler").AutoSampler(seed=seed)
     if args.sampler == "random":
