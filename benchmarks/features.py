@@ -157,7 +157,7 @@ def transfer(task: Transfer, seeds: list[int], peer_seeds: list[int]) -> Rows:
         fresh, figures = measure(dreamer(task.target, seed).learn(task.steps)), []
         for model in (dreamer(task.target, seed).load_world_model(agent), dreamer(task.target, seed)):
             model.load_replay_buffer(replay)
-            model.relabel_rewards(task.reward).learn_offline(task.steps // 10)
+            model.relabel_rewards(task.reward).learn_offline(task.steps)
             figures.append(measure(model.learn(task.steps // 3)))
         print(task.name, seed, fresh, *figures, flush=True)
         runs.append((f"{figures[0]:.0f} at {task.steps // 3:,}", figures[0] >= fresh))
