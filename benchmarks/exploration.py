@@ -18,6 +18,7 @@ STEPS = 3200
 # A tiny agent with high rates, so that a run takes seconds.
 SETTINGS = dict(size="tiny", batch_length=6, horizon=5, gamma=0.9, learning_starts=400, train_ratio=20, device="cpu")
 SETTINGS |= dict(learning_rate=5e-3, warmup_updates=20, ent_coef=1e-3, policy_kwargs=dict(ensemble_size=5))
+SETTINGS |= dict(noise_span=1)  # correlated noise explores well by itself, and would hide what Plan2Explore adds
 
 
 class Maze(gym.Env):
@@ -73,7 +74,7 @@ def main() -> None:
     agents = {
         "Random actions": dict(learning_starts=STEPS),
         "Plan2Explore": dict(exploration="plan2explore"),
-        "Plan2Explore with `saturation_coef=0`": dict(exploration="plan2explore", saturation_coef=0),
+        "Random actions with the recipe's `noise_span=64`": dict(learning_starts=STEPS, noise_span=64),
     }
     header = [f"Of {''.join(Maze.PLAN).count('.')} cells", *(f"Seed {seed}" for seed in arguments.seeds)]
     rows = [[name, *(cells_visited(seed, **changes) for seed in arguments.seeds)] for name, changes in agents.items()]

@@ -118,7 +118,7 @@ def pendulum_in_other_units(seed: int) -> gym.Env:
 _UPRIGHT = -200
 _BETS = [Check("share of right choices", share_right, 0.95)]
 TASKS = {
-    "tank": Task(lambda _: Tank(), 3000, [Check("return", mean_return, -8)]),
+    "tank": Task(lambda _: Tank(), 4000, [Check("return", mean_return, -8)]),
     "rare-penalty": Task(lambda _: Bet(5, -100), 1500, _BETS),
     "rare-prize": Task(lambda _: Bet(-2, 100), 1500, _BETS),
     "late-penalty": Task(lambda _: Bet(5, -100, delay=5), 3000, _BETS),

@@ -38,7 +38,9 @@ RUNS = {
     "action noise, gradient_steps": lambda: tiny(
         env=Windy(), action_noise=OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1)), train_freq=5, gradient_steps=2
     ),
-    "VecNormalize, float16": lambda: tiny(env=VecNormalize(make_vec_env(Reach, 2)), precision="float16"),
+    "VecNormalize, float16": lambda: tiny(
+        env=VecNormalize(make_vec_env(Reach, 2)), precision="float16", reward_coef=1, continue_coef=1
+    ),
     "pixels on disk": lambda: tiny(env=PixelCorridor(), replay_buffer_kwargs={"storage": "disk"}),
 }
 

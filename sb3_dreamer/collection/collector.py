@@ -125,6 +125,8 @@ class Collector:
         )
         if not choice.random:
             stored = actions.to_stored(memory.action)
+            if not np.isfinite(stored).all():
+                raise DreamerError("Training has diverged: the policy's action is not finite. Lower learning_rate.")
         elif is_correlated:
             stored = actions.to_stored(distribution.random_action(torch.special.ndtr(normal)))
         else:

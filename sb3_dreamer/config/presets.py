@@ -284,6 +284,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     discount_in_continue=False,
     reconstruction_coef=3.0,
     reward_coef=100.0,
+    reward_noise_decay=8.0,
     continue_coef=30.0,
     kl_prior_coef=0.5,
     free_nats=0.0,

@@ -140,7 +140,8 @@ class Pooled(ConvFamily):
         return stack
 
     def decoder(self, feature_size: int) -> nn.Module:
-        stack = nn.Sequential(_BlockStem(self.layers, feature_size, self.grid, self.depths[-1]))
+        stem = _LinearStem if self.architecture.latent == "mixture" else _BlockStem  # whose blocks are those of h
+        stack = nn.Sequential(stem(self.layers, feature_size, self.grid, self.depths[-1]))
         for inputs, outputs in pairwise([*reversed(self.depths), self.channels]):
             stack.extend([*self.layers.conv_activation(inputs), self._conv(UpsampledConv, inputs, outputs)])
         return stack.append(_CenteredSigmoid())

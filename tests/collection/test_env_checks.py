@@ -257,3 +257,11 @@ def test_the_executed_action_is_stored_and_fed_to_the_model(discrete):
 def test_an_env_that_reports_no_executed_action_is_refused():
     with pytest.raises(DreamerError, match=r"Env 0 .* at step 1: info\['action'\] is None"):
         tiny(store_executed_action=True).learn(5)
+
+
+def test_an_action_that_is_not_finite_is_blamed_on_the_agent_and_never_sent():
+    model = tiny(env=(env := Echo()), learning_starts=0)
+    model.policy.actor_critic.actor[-1].bias.data.fill_(np.nan)
+    with pytest.raises(DreamerError, match="Training has diverged"):
+        model.learn(1)
+    assert env.steps == 0

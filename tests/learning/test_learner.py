@@ -31,7 +31,7 @@ def parts_reached(learner, loss):
     parts = {
         "encoder": [model.encoder],
         "cell": [rssm.cell],
-        "posterior": [rssm.from_recurrent, rssm.from_embedding, rssm.posterior_net],
+        "posterior": [part for name, part in rssm.named_children() if name not in ("cell", "prior_net")],
         "prior": [rssm.prior_net],
         "decoder": [model.decoder],
         "reward": [model.reward_head],
@@ -67,6 +67,9 @@ def test_each_loss_reaches_exactly_the_parameters_it_should(preset, action_space
         "actor_loss": {"actor"},
         "critic_loss": {"critic"},
     }
+    if preset == "dmc":  # z is decoded alone, and is read from the observation alone
+        expected["reconstruction_loss"] = {"encoder", "posterior", "decoder"}
+        expected["kl_posterior_loss"] = {"encoder", "posterior"}
     if preset == "dreamer-v3":
         expected["replay_critic_loss"] = {*REPRESENTATION, "critic"}
     assert {name: parts_reached(learner, metrics[name]) for name in expected} == expected
@@ -267,13 +270,14 @@ CHANGED = dict(
     reward_transform="tanh",
     gae_lambda=0.1,
     horizon=4,
-    imagination_fraction=0.25,
+    imagination_fraction=0.5,
     value_convention="arrival",
     actor_gradient="reinforce",
     ent_coef=1.0,
     saturation_coef=1.0,
     memoryless_fraction=0.5,
-    center_values=True,
+    center_values=False,
+    reward_noise_decay=0,
     scale_returns=False,
     slow_critic="regularizer",
     tau=0.5,
@@ -289,6 +293,8 @@ CHANGED = dict(
 
 
 NEEDED_PARTS = dict(
+    reconstruction_coef=dict(policy_kwargs=dict(latent="gaussian")),
+    free_nats_per_step=dict(free_nats=10),
     redundancy_coef=dict(representation="decoder_free"),
     disagreement_coef=dict(exploration="plan2explore"),
     task_reward_coef=dict(exploration="plan2explore"),
@@ -299,6 +305,7 @@ NEEDED_PARTS = dict(
 def test_every_setting_changes_the_training(name):
     def trained(**change):
         model = tiny("dmc", Echo(), **NEEDED_PARTS.get(name, {}), **change)
+        model.policy.actor_critic.reward_errors += 1
         model.policy.actor_critic.return_range[1] = 5
         return dict(model.learn(22).policy.named_parameters())
 

@@ -11,7 +11,7 @@ from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.maths.latents import Mixture, MixtureLatent
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.models.heads import SCALAR_HEADS
-from tests.helpers import perturb, rows, tiny, with_batch
+from tests.helpers import perturb, rows, tiny, weights, with_batch
 from tests.tasks import Echo
 
 
@@ -94,6 +94,24 @@ def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():
         agent.value_center.copy_(centers[-1])
     assert max(centers) < 30.001
     assert agent.value(rollout.features, settings).detach() == pytest.approx(30 * ones, abs=0.1)
+
+
+def test_reward_noise_is_measured_on_new_rows_and_decays_only_the_head_and_the_cell():
+    learner, batch, noise = with_batch(reward_noise_decay=4, policy_kwargs=dict(head_output_scale=0))
+    agent, is_new = learner.policy.actor_critic, torch.tensor([True, False, False, False])
+    agent.critic_updates += 100
+    agent.reward_errors += torch.tensor([3750.0, 15_000])
+    evaluation = learner.evaluate(batch._replace(is_new=is_new), noise)
+    counted = batch.reward[:, 0][~batch.is_first[:, 0]]
+    assert evaluation.results["reward_noise"].tolist() == pytest.approx([counted.square().sum(), len(counted)])
+
+    model, before = learner.policy.world_model, weights(learner)
+    learner.optimizers.set_learning_rates({"world_model": 0.1})
+    (decay,) = evaluation.decays
+    learner.optimizers.groups["world_model"].shrink(decay.weights, decay.strength)
+    for name, weight in model.named_parameters():  # 0.1 * 4 * a variance of 1/4 / sqrt(1 + 15,000 / 5,000)
+        kept = 0.95 if name.startswith(("reward_head", "rssm.cell")) else 1
+        assert_close(weight, kept * before[f"world_model.{name}"])
 
 
 def test_exploration_is_correlated_in_time_and_still_uniform():

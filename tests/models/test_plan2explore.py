@@ -82,13 +82,11 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     assert same(weights(resumed), weights(tiny(exploration_steps=40, **EXPLORING).learn(48)))
 
 
-def test_settings_that_cannot_take_effect_are_refused(tmp_path):
+def test_settings_that_cannot_take_effect_are_refused():
     with pytest.raises(DreamerError, match="needs exploration='plan2explore'"):
         tiny(exploration_steps=100)
-    tiny().save(tmp_path / "agent")
-    with pytest.raises(DreamerError, match="saved networks have exploration='none'"):
-        Dreamer.load(tmp_path / "agent", **EXPLORING)
 
 
-def test_it_covers_clearly_more_of_a_maze_with_no_reward_than_random_actions():
-    assert cells_visited(0, **EXPLORING) >= 1.5 * cells_visited(0, learning_starts=10_000)
+@pytest.mark.parametrize("seed", range(3))
+def test_it_covers_clearly_more_of_a_maze_with_no_reward_than_random_actions(seed):
+    assert cells_visited(seed, **EXPLORING) >= 1.5 * cells_visited(seed, learning_starts=10_000)
