@@ -98,6 +98,7 @@ Pendulum-v1:
     store_latents: true
   replay_critic_coef: 0.0
   reward_coef: 100.0
+  reward_noise_decay: 8.0
   reward_transform: none
   saturation_coef: 0.0005
   scale_returns: true
