@@ -294,7 +294,7 @@ CHANGED = dict(
 
 NEEDED_PARTS = dict(
     reconstruction_coef=dict(policy_kwargs=dict(latent="gaussian")),
-    free_nats_per_step=dict(free_nats=10),
+    free_nats_per_step=dict(free_nats=3, policy_kwargs=dict(latent="gaussian")),
     redundancy_coef=dict(representation="decoder_free"),
     disagreement_coef=dict(exploration="plan2explore"),
     task_reward_coef=dict(exploration="plan2explore"),
