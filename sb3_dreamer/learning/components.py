@@ -22,6 +22,7 @@ from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import ObservationCodec
 
 _FITTING_UPDATES, _FITTED_UPDATES, _STAND_IN_WEIGHT = 60, 100, 0.05  # so 40 batches count as about 500 rows
+_SURPRISES = -10.0, 3.0  # the most that one row counts; a sparse task's first prize is news, and not noise
 _MANY_ROWS = 5000  # that are harder to learn by heart
 
 
@@ -219,11 +220,13 @@ class ReplayCritic(Component):
 
 
 class RewardNoiseDecay(Component):
-    """Decays the weights that could learn noisy rewards by heart, as strongly as the rewards of new rows are noisy.
+    """Decays the reward head's weights, as strongly as the rewards of new rows are noisy.
 
     A head that has memorised each rare penalty predicts the usual reward everywhere else, and not the mean. Its own
     loss is then tiny, so the noise is measured on rows that it has not trained on. The random steps come before it has
     learnt anything, so for them its loss stands in, once it has had time to fit what is regular.
+
+    The cell is spared: a reward that depends on something not yet remembered looks like noise too.
     """
 
     def __init__(self, world_model: WorldModel, actor_critic: ActorCritic) -> None:
@@ -238,12 +241,12 @@ class RewardNoiseDecay(Component):
         weight = is_new.float().where(updates >= _FITTED_UPDATES, _STAND_IN_WEIGHT * (updates >= _FITTING_UPDATES))
         weight = weight * ~batch.is_first
         with torch.no_grad():
-            squares = (self._model.reward_head.predict(states.features) - batch.reward).square()
+            squares = (batch.reward - self._model.reward_head.predict(states.features)).clamp(*_SURPRISES).square()
         measured = torch.stack([forward.pool(weight * squares).sum(), forward.pool(weight).sum()])
         total, rows = self._agent.reward_errors
         variance = (total / rows.clamp(min=1)).clamp(max=1)
         strength = forward.settings.world_model.reward_noise_decay * variance * (1 + rows / _MANY_ROWS).rsqrt()
-        weights = [*self._model.reward_head.parameters(), *self._model.rssm.cell.parameters()]
+        weights = list(self._model.reward_head.parameters())
         return Terms({}, {"reward_noise": variance}, measured, (Decay("world_model", weights, strength),))
 
     def after_step(self, result: Tensor, settings: Settings) -> None:

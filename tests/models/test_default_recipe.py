@@ -96,7 +96,7 @@ def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():
     assert agent.value(rollout.features, settings).detach() == pytest.approx(30 * ones, abs=0.1)
 
 
-def test_reward_noise_is_measured_on_new_rows_and_decays_only_the_head_and_the_cell():
+def test_reward_noise_is_measured_on_new_rows_and_decays_only_the_head():
     learner, batch, noise = with_batch(reward_noise_decay=4, policy_kwargs=dict(head_output_scale=0))
     agent, is_new = learner.policy.actor_critic, torch.tensor([True, False, False, False])
     agent.critic_updates += 100
@@ -110,7 +110,7 @@ def test_reward_noise_is_measured_on_new_rows_and_decays_only_the_head_and_the_c
     (decay,) = evaluation.decays
     learner.optimizers.groups["world_model"].shrink(decay.weights, decay.strength)
     for name, weight in model.named_parameters():  # 0.1 * 4 * a variance of 1/4 / sqrt(1 + 15,000 / 5,000)
-        kept = 0.95 if name.startswith(("reward_head", "rssm.cell")) else 1
+        kept = 0.95 if name.startswith("reward_head") else 1
         assert_close(weight, kept * before[f"world_model.{name}"])
 
 
