@@ -28,10 +28,10 @@ MountainCar-v0:
 MountainCarContinuous-v0: &short # measured
   policy: MlpPolicy
   n_timesteps: 30000
-MiniGrid-DoorKey-5x5-v0: *short # measured
+MiniGrid-DoorKey-5x5-v0: *short
 popgym-RepeatPreviousEasy-v0: *short # measured
 
-LunarLander-v3: # measured
+LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 60000
 
