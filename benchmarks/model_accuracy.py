@@ -42,14 +42,16 @@ TASKS = {
 
 def cells(name: str, report: WorldModelReport) -> list[str]:
     """Give a report's part of a row, and print the signals at which the model loses."""
-    moved, summary = (report.observation_baseline > 0).all(0), report.summary()
+    moved, summary = ~(report.observation_baseline == 0).any(0), report.summary()
     ratios = report.observation_error[:, moved] / report.observation_baseline[:, moved]
     for signal, column in zip(np.array(report.signals)[moved], ratios.T, strict=True):
-        if column.max() >= 1:
-            print(f"{name}, {signal}: up to {column.max():.3g} times, at {np.flatnonzero(column >= 1) + 1} steps ahead")
+        if (column >= 1).any():
+            print(
+                f"{name}, {signal}: up to {np.nanmax(column):.3g} times, at {np.flatnonzero(column >= 1) + 1} steps ahead"
+            )
     return [
-        *(f"{np.median(ratios[ahead - 1]):.2f}" for ahead in HORIZONS),
-        f"{(ratios < 1).all(0).sum()} of {moved.sum()}",
+        *(f"{np.median(ratios[ahead - 1]):.2f}".replace("nan", "ended") for ahead in HORIZONS),
+        f"{(~(ratios >= 1).any(0)).sum()} of {moved.sum()}",
         f"{summary['coverage']:.2f}",
         f"{summary['reward_error']:.3g} ({summary['reward_baseline']:.3g})",
         f"{summary['value']:.3g} ({summary['discounted_return']:.3g})",

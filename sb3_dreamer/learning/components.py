@@ -22,7 +22,7 @@ from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import ObservationCodec
 
 _FITTING_UPDATES, _FITTED_UPDATES, _STAND_IN_WEIGHT = 60, 100, 0.05  # so 40 batches count as about 500 rows
-_SURPRISES = -10.0, 3.0  # the most that one row counts; a sparse task's first prize is news, and not noise
+_LARGEST_SHORTFALL = 10.0
 _MANY_ROWS = 5000  # that are harder to learn by heart
 
 
@@ -226,6 +226,7 @@ class RewardNoiseDecay(Component):
     loss is then tiny, so the noise is measured on rows that it has not trained on. The random steps come before it has
     learnt anything, so for them its loss stands in, once it has had time to fit what is regular.
 
+    Only unforeseen penalties count, since a sparse prize must be learnt sharply, or the actor would hover beside it.
     The cell is spared: a reward that depends on something not yet remembered looks like noise too.
     """
 
@@ -241,7 +242,8 @@ class RewardNoiseDecay(Component):
         weight = is_new.float().where(updates >= _FITTED_UPDATES, _STAND_IN_WEIGHT * (updates >= _FITTING_UPDATES))
         weight = weight * ~batch.is_first
         with torch.no_grad():
-            squares = (batch.reward - self._model.reward_head.predict(states.features)).clamp(*_SURPRISES).square()
+            shortfall = self._model.reward_head.predict(states.features).clamp(max=0) - batch.reward
+            squares = shortfall.clamp(0, _LARGEST_SHORTFALL).square()
         measured = torch.stack([forward.pool(weight * squares).sum(), forward.pool(weight).sum()])
         total, rows = self._agent.reward_errors
         variance = (total / rows.clamp(min=1)).clamp(max=1)

@@ -68,7 +68,7 @@ class ActorCritic(nn.Module):
     return_range: Tensor  # (2,), running 5th and 95th percentiles of the returns
     value_center: Tensor  # the share of the value that all states have in common, or 0; the critic adds the rest
     critic_updates: Tensor
-    reward_errors: Tensor  # (2,), the sum of the reward head's squared errors on new rows, and their number
+    reward_errors: Tensor  # (2,), the sum of the squares of unforeseen penalties in new rows, and their number
     memory_use: Tensor  # the running share of the returns' range that a rollout loses if the actor has no memory
 
     def __init__(self, architecture: Architecture, actions: ActionCodec, feature_size: int) -> None:

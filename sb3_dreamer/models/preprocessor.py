@@ -12,6 +12,7 @@ from sb3_dreamer.models.pictures import PictureScaler
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 _LINEAR_RANGE = 5.0  # standard deviations, beyond which a spike grows only by its logarithm
+_LARGEST_PREDICTION = 7.0  # which stands for about 11 standard deviations
 _LARGEST_TANH = 0.999  # nearer to 1, the inverse would only magnify the reward head's error
 
 
@@ -82,6 +83,12 @@ class Preprocessor(nn.Module):
                 vector = self.sensors.inverse(restore_tails(vector.double(), _LINEAR_RANGE))
             observation[VECTOR] = vector
         return observation
+
+    def bounded(self, predicted: Observation) -> Observation:
+        """Cut standardised sensors short, since :meth:`inverse` would magnify a wild prediction exponentially."""
+        if self.sensors is None or self._symlog:
+            return predicted
+        return predicted | {VECTOR: predicted[VECTOR].clamp(-_LARGEST_PREDICTION, _LARGEST_PREDICTION)}
 
     def scale_reward(self, reward: Tensor, transform: str) -> Tensor:
         """Apply ``reward_transform``, and then standardise."""

@@ -51,7 +51,7 @@ class WorldModel(nn.Module):
 
     def decode(self, state: State) -> Observation:
         """Predict the observation in the units that :meth:`observe` takes, with logits for its discrete entries."""
-        return self.preprocessor.inverse(self.decoder(self.rssm.decodable(state)))
+        return self.preprocessor.inverse(self.preprocessor.bounded(self.decoder(self.rssm.decodable(state))))
 
     def outcomes(self, features: Tensor, settings: WorldModelSettings) -> tuple[Tensor, Tensor]:
         """Predict the scaled reward, and gamma times the probability of going on, both (...)."""

@@ -10,6 +10,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from benchmarks.known_tasks import OtherUnits, Risk
 from sb3_dreamer import Dreamer
 from sb3_dreamer.learning.statistics import sensor_statistics
+from sb3_dreamer.maths.records import State
 from tests.helpers import rows, same, tiny, weights
 from tests.tasks import Reach
 
@@ -64,6 +65,12 @@ def test_a_sensor_that_first_moves_late_is_scaled_from_then_on():
     env.size = 1e-4
     model.learn(20, reset_num_timesteps=False)
     assert 2e-5 < sensors.scale < 2e-4
+
+
+def test_a_wild_prediction_is_not_magnified_exponentially():
+    model = tiny(env=Reach()).policy.world_model
+    dreamt = model.decode(State(torch.zeros(1, 32), torch.full((1, 8), 30.0)))
+    assert dreamt["vector"].item() == pytest.approx(5 + np.expm1(2))
 
 
 def test_replay_stays_raw_and_the_statistics_are_saved_and_never_moved_by_evaluation(tmp_path):

@@ -103,7 +103,10 @@ def test_reward_noise_is_measured_on_new_rows_and_decays_only_the_head():
     agent.reward_errors += torch.tensor([3750.0, 15_000])
     evaluation = learner.evaluate(batch._replace(is_new=is_new), noise)
     counted = batch.reward[:, 0][~batch.is_first[:, 0]]
-    assert evaluation.results["reward_noise"].tolist() == pytest.approx([counted.square().sum().item(), len(counted)])
+    assert counted.min() < 0 < counted.max()
+    assert evaluation.results["reward_noise"].tolist() == pytest.approx(
+        [counted.clamp(max=0).square().sum().item(), len(counted)]
+    )
 
     model, before = learner.policy.world_model, weights(learner)
     learner.optimizers.set_learning_rates({"world_model": 0.1})
