@@ -46,9 +46,8 @@ def cells(name: str, report: WorldModelReport) -> list[str]:
     ratios = report.observation_error[:, moved] / report.observation_baseline[:, moved]
     for signal, column in zip(np.array(report.signals)[moved], ratios.T, strict=True):
         if (column >= 1).any():
-            print(
-                f"{name}, {signal}: up to {np.nanmax(column):.3g} times, at {np.flatnonzero(column >= 1) + 1} steps ahead"
-            )
+            horizons = np.flatnonzero(column >= 1) + 1
+            print(f"{name}, {signal}: up to {np.nanmax(column):.3g} times, at {horizons} steps ahead")
     return [
         *(f"{np.median(ratios[ahead - 1]):.2f}".replace("nan", "ended") for ahead in HORIZONS),
         f"{(~(ratios >= 1).any(0)).sum()} of {moved.sum()}",
