@@ -37,9 +37,9 @@ def trained_return(preset, task, steps, seed=0, **changes):
 
 @pytest.mark.parametrize("preset", [*VERSIONS, "MlpPolicy"])
 def test_continuous_control_is_learned(preset):
-    # V3 divides its REINFORCE gradient by the range of the returns, and at the others' rate is still climbing by then.
-    changes = dict(actor_learning_rate=3e-3) if preset == "dreamer-v3" else {}
-    assert trained_return(preset, Reach, 3600 if changes else 2400, **changes) > 5.5  # of 6.5
+    # V3's REINFORCE gradient is noisier than the others' dynamics gradient, so it needs more updates.
+    changes = dict(train_ratio=72) if preset == "dreamer-v3" else {}
+    assert trained_return(preset, Reach, 2400, **changes) > 5.5  # of 6.5
 
 
 @pytest.mark.parametrize("preset", [*VERSIONS, "MlpPolicy"])

@@ -52,6 +52,7 @@ def test_the_public_names_arguments_and_flags_are_the_promised_ones():
 
 @pytest.mark.parametrize(("name", "function"), list(callables()), ids=[name for name, _ in callables()])
 def test_every_public_argument_is_described(name, function):
-    described = re.findall(r":param (\w+):", function.__doc__)
+    defining = [each for each in getattr(function, "__mro__", ()) if "__init__" in vars(each)][:1]
+    described = re.findall(r":param (\w+):", "".join(each.__doc__ or "" for each in (function, *defining)))
     named = [each.name for each in parameters(function) if each.kind != each.VAR_KEYWORD]
     assert [argument for argument in named if argument not in described] == []

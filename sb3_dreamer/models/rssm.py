@@ -184,6 +184,8 @@ class MixtureRSSM(RSSM):
     ) -> State:
         action, keep = self._prepare(action, is_first)
         memory = self._advance(self._of_cell(state), action, keep)
+        if self._has_velocity:  # an all-zero state has seen nothing to take a change from
+            keep = keep & (state.stochastic.abs().sum(-1, keepdim=True) > 0)
         return self._state(memory, state.stochastic, self._code(embedding), keep)
 
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:

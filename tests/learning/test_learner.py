@@ -81,7 +81,7 @@ def test_imagination_starts_from_the_replayed_states_under_the_models_own_reward
     model, agent, settings = learner.policy.world_model, learner.policy.actor_critic, learner.settings.behavior
     perturb(model)
     assert 0 < batch.is_terminal.sum() < batch.is_last.sum()
-    total, _, metrics, results = learner.evaluate(batch, noise)
+    total, _, metrics, results, _ = learner.evaluate(batch, noise)
     states, noise = results["world_model"].states, noise["behavior"]
     rollout = agent.imagine(model.rssm, State(*(part.flatten(0, 1)[noise.starts] for part in states)), noise, settings)
     reward, discount = model.reward_head.predict(rollout.features), model.continue_head(rollout.features).sigmoid()
