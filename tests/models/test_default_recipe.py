@@ -101,7 +101,8 @@ def test_reward_noise_is_measured_on_new_rows_and_decays_only_the_head():
     agent, is_new = learner.policy.actor_critic, torch.tensor([True, False, False, False])
     agent.critic_updates += 100
     agent.reward_errors += torch.tensor([3750.0, 15_000])
-    evaluation = learner.evaluate(batch._replace(is_new=is_new), noise)
+    batch = batch._replace(is_new=is_new, reward=torch.linspace(-2, 2, 24).view(6, 4))
+    evaluation = learner.evaluate(batch, noise)
     counted = batch.reward[:, 0][~batch.is_first[:, 0]]
     assert counted.min() < 0 < counted.max()
     assert evaluation.results["reward_noise"].tolist() == pytest.approx(
