@@ -83,7 +83,6 @@ class Dreamer(ModelBasedAlgorithm):
     :param reconstruction_coef: Weight of the summed squared error on observations
     :param redundancy_coef: Weight of the decoder-free loss, which takes that one's place
     :param reward_coef: Weight of the reward loss
-    :param reward_noise_decay: Weight decay of the reward head, times the rate and the rewards' noise
     :param continue_coef: Weight of the continue loss
     :param kl_prior_coef: Weight of the KL that pulls the prior towards the posterior
     :param kl_posterior_coef: Weight of the KL that pulls the posterior towards the prior
@@ -159,7 +158,6 @@ class Dreamer(ModelBasedAlgorithm):
         reconstruction_coef: float | None = None,
         redundancy_coef: float | None = None,
         reward_coef: float | None = None,
-        reward_noise_decay: float | None = None,
         continue_coef: float | None = None,
         kl_prior_coef: float | None = None,
         kl_posterior_coef: float | None = None,

@@ -75,7 +75,7 @@ class DreamerPolicy(BasePolicy):
         self.observations = ObservationCodec(observation_space, self.architecture.pad_classes)
         self.actions = action_codec(action_space, self.architecture.pad_classes)
         self.world_model = WorldModel(self.architecture, self.observations, self.actions.size)
-        self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm.feature_size)
+        self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm)
         self._calls = _Calls()
         self._state_sizes = self.world_model.rssm.recurrent_size, self.world_model.rssm.latent.size, self.actions.size
         self.explorer = None

@@ -12,7 +12,7 @@ BLOCKS = 8  # independent maps in a block-linear layer
 Activation = Literal["elu", "relu", "silu", "tanh"]
 Exploration = Literal["none", "plan2explore"]
 Representation = Literal["decoder", "decoder_free"]
-ScalarHeadKind = Literal["gaussian", "symlog", "square", "twohot"]
+ScalarHeadKind = Literal["gaussian", "symlog", "square", "robust", "twohot"]
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class Architecture(Checked):
     ensemble_target: Literal["stochastic", "recurrent"] = "stochastic"
     latent_components: Annotated[int, Number(1, 1000, whole=True)] = 4
     latent_velocity: bool = False
+    step_features: bool = False
+    terminal_rewards: bool = False
     largest_image_side: Annotated[int, Number(1, 4096, whole=True)] = 4096
     image_moments: Annotated[int, Number(0, 8, whole=True)] = 0
     center_images: bool = False

@@ -46,7 +46,6 @@ class WorldModelSettings(Checked):
     free_nats_per_step: bool
     reward_transform: Literal["none", "tanh"]
     redundancy_coef: NonNegative = 0.05
-    reward_noise_decay: NonNegative = 0.0
 
 
 @dataclass(frozen=True)

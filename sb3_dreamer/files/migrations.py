@@ -62,8 +62,7 @@ def upgraded_agent(archive: zipfile.ZipFile, data: Mapping[str, Any]) -> io.Byte
 
 def _with_new_buffers(policy: Mapping[str, Tensor]) -> dict[str, Tensor]:
     actors = [name.removesuffix("return_range") for name in policy if name.endswith(".return_range")]
-    shapes = {"memory_use": (), "value_center": (), "reward_errors": (2,)}
-    return {**{actor + name: torch.zeros(shape) for actor in actors for name, shape in shapes.items()}, **policy}
+    return {**{actor + name: torch.zeros(()) for actor in actors for name in ("memory_use", "value_center")}, **policy}
 
 
 def _moments_by_name(optimizers: Mapping[str, Tensor], policy: Mapping[str, Tensor]) -> dict[str, Tensor]:

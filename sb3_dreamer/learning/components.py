@@ -21,10 +21,6 @@ from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import ObservationCodec
 
-_FITTING_UPDATES, _FITTED_UPDATES, _STAND_IN_WEIGHT = 60, 100, 0.05  # so 40 batches count as about 500 rows
-_LARGEST_SHORTFALL = 10.0
-_MANY_ROWS = 5000  # that are harder to learn by heart
-
 
 class Trained(NamedTuple):
     """Parameters that have an optimiser of their own."""
@@ -33,21 +29,12 @@ class Trained(NamedTuple):
     rate: Literal["world_model", "actor", "critic"]  # whose learning rate they take
 
 
-class Decay(NamedTuple):
-    """Weight decay for some of an optimiser's parameters, as in AdamW."""
-
-    optimizer: str
-    weights: list[nn.Parameter]
-    strength: Tensor  # times the learning rate, the share that they lose
-
-
 class Terms(NamedTuple):
     """What a component adds to an update."""
 
     losses: Losses
     metrics: Metrics  # logged as their means
     result: Any = None  # for later components, and for its own ``after_step``
-    decays: tuple[Decay, ...] = ()
 
 
 @dataclass
@@ -219,42 +206,6 @@ class ReplayCritic(Component):
         return Terms({"replay_critic": Loss(errors, settings.replay_critic_coef)}, {})
 
 
-class RewardNoiseDecay(Component):
-    """Decays the reward head's weights, as strongly as the rewards of new rows are noisy.
-
-    A head that has memorised each rare penalty predicts the usual reward everywhere else, and not the mean. Its own
-    loss is then tiny, so the noise is measured on rows that it has not trained on. The random steps come before it has
-    learnt anything, so for them its loss stands in, once it has had time to fit what is regular.
-
-    Only unforeseen penalties count, since a sparse prize must be learnt sharply, or the actor would hover beside it.
-    The cell is spared: a reward that depends on something not yet remembered looks like noise too.
-    """
-
-    def __init__(self, world_model: WorldModel, actor_critic: ActorCritic) -> None:
-        self._model, self._agent = world_model, actor_critic
-
-    def is_active(self, settings: Settings, explores: bool) -> bool:
-        return settings.world_model.reward_noise_decay > 0
-
-    def terms(self, forward: Forward, noise: None) -> Terms:
-        (batch, _, states), updates = forward.replayed, self._agent.critic_updates.float()
-        is_new = torch.zeros_like(batch.is_first[0]) if batch.is_new is None else batch.is_new
-        weight = is_new.float().where(updates >= _FITTED_UPDATES, _STAND_IN_WEIGHT * (updates >= _FITTING_UPDATES))
-        weight = weight * ~batch.is_first
-        with torch.no_grad():
-            shortfall = self._model.reward_head.predict(states.features).clamp(max=0) - batch.reward
-            squares = shortfall.clamp(0, _LARGEST_SHORTFALL).square()
-        measured = torch.stack([forward.pool(weight * squares).sum(), forward.pool(weight).sum()])
-        total, rows = self._agent.reward_errors
-        variance = (total / rows.clamp(min=1)).clamp(max=1)
-        strength = forward.settings.world_model.reward_noise_decay * variance * (1 + rows / _MANY_ROWS).rsqrt()
-        weights = list(self._model.reward_head.parameters())
-        return Terms({}, {"reward_noise": variance}, measured, (Decay("world_model", weights, strength),))
-
-    def after_step(self, result: Tensor, settings: Settings) -> None:
-        self._agent.reward_errors.add_(result.nan_to_num(0, 0, 0))
-
-
 class AuxiliaryLearning(Component):
     """Adds the user's own losses, and trains the module that gives them."""
 
@@ -272,7 +223,6 @@ def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> di
         "world_model": WorldModelLearning(policy.world_model, pool),
         "behavior": BehaviorLearning(policy.world_model, policy.actor_critic, policy.mask_head),
         "replay_critic": ReplayCritic(policy.actor_critic),
-        "reward_noise": RewardNoiseDecay(policy.world_model, policy.actor_critic),
     }
     if policy.explorer is not None:
         components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer, policy.mask_head)

@@ -24,7 +24,6 @@ from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.fast_path import FastPath
 from sb3_dreamer.runtime.randomness import as_global_torch_generator
 from sb3_dreamer.runtime.stopwatch import Stopwatch
-from sb3_dreamer.spaces.transfer import to_device
 
 _MOST_SKIPPED_IN_A_ROW = 50  # more than float16 needs to find its loss scale
 
@@ -89,8 +88,6 @@ class Learner:
                 norms = self.optimizers.minimize(
                     evaluation.total, self.settings.optimizer, scale_loss, self._ranks.average
                 )
-                for decay in evaluation.decays:
-                    self.optimizers.groups[decay.optimizer].shrink(decay.weights, decay.strength)
                 self.objective.after_step(evaluation, self.settings)
         latents = self.policy.world_model.rssm.pack(evaluation.results["world_model"].states)
         return latents, {name: value.detach() for name, value in (evaluation.metrics | norms).items()}
@@ -114,9 +111,7 @@ class Learner:
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
-                first_new = replay.contents.queue_start.copy()
                 windows = replay.choose(request.batch_size // self._ranks.size)
-                is_new = to_device(windows.rows[0] >= first_new[windows.streams], replay.device)
                 if (earlier + done) % REFIT_INTERVAL == 0:
                     preprocessor, transform = (
                         self.policy.world_model.preprocessor,
@@ -127,7 +122,6 @@ class Learner:
                     batch = replay.read(windows, request.normalization)
                 else:
                     batch, windows = request.hindsight.read(replay, windows, request.normalization)
-                batch = batch._replace(is_new=is_new)
                 noise = self.draw_noise(batch, request.generator, request.explores)
             if unwritten is not None:
                 self._write_back(replay, *unwritten)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sb3_dreamer.config.settings import Settings
-from sb3_dreamer.learning.components import Component, Decay, Forward, Trained
+from sb3_dreamer.learning.components import Component, Forward, Trained
 from sb3_dreamer.maths.records import Batch, Losses, Metrics
 from sb3_dreamer.runtime.stopwatch import Stopwatch
 
@@ -22,7 +22,6 @@ class Evaluation(NamedTuple):
     losses: Losses
     metrics: Metrics  # single numbers, with each loss's mean as ``<name>_loss``
     results: dict[str, Any]  # by component
-    decays: list[Decay]
 
 
 class Objective:
@@ -49,7 +48,6 @@ class Objective:
         forward, subtotals = Forward(batch, settings, self._pool), {}
         losses: Losses = {}
         metrics: Metrics = {}
-        decays: list[Decay] = []
         for name, its_noise in noise.items():
             with stopwatch.phase(name):
                 terms = self.components[name].terms(forward, its_noise)
@@ -59,10 +57,9 @@ class Objective:
             if weighted:
                 subtotals[name] = torch.stack(weighted).sum()
             losses |= terms.losses
-            decays += terms.decays
             metrics |= means | {key: values.mean() for key, values in terms.metrics.items()}
         metrics["world_model_loss"] = subtotals["world_model"]
-        return Evaluation(torch.stack(list(subtotals.values())).sum(), losses, metrics, forward.results, decays)
+        return Evaluation(torch.stack(list(subtotals.values())).sum(), losses, metrics, forward.results)
 
     @torch.no_grad()
     def after_step(self, evaluation: Evaluation, settings: Settings) -> None:

@@ -122,12 +122,6 @@ class ParameterGroup(nn.Module):
                 torch._foreach_mul_(weights, 1 - apply * settings.weight_decay)
             torch._foreach_sub_(weights, changes)
 
-    @torch.no_grad()
-    def shrink(self, weights: list[nn.Parameter], strength: Tensor) -> None:
-        """Take from some weights the share ``strength`` times the learning rate, unless they are frozen."""
-        if free := [weight.detach() for weight in weights if weight.requires_grad]:
-            torch._foreach_mul_(free, (1 - strength * self.learning_rate).clamp(min=0))
-
 
 class Optimizers(nn.Module):
     """Steps several groups from one loss. An update with a gradient that is not finite is skipped and counted."""

@@ -54,7 +54,6 @@ class Batch(NamedTuple):
     is_terminal: Tensor  # (T, B), bool: all later reward is zero
     context: Tensor | None  # (B, ...), the stored latent of the row before row 0
     extras: dict[str, Tensor] = {}  # noqa: RUF012  # each (T, B, ...), replay's further columns by name
-    is_new: Tensor | None = None  # (B,), bool: the online queue had yet to serve the sequence
 
 
 class ImaginationNoise(NamedTuple):

@@ -14,7 +14,7 @@ from sb3_dreamer.maths.mixed_actions import Mixed
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.returns import imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.models.heads import SCALAR_HEADS
-from sb3_dreamer.models.layers import LayerFactory, frozen
+from sb3_dreamer.models.layers import LayerFactory, Without, frozen
 from sb3_dreamer.models.rssm import RSSM
 from sb3_dreamer.spaces.actions import ActionCodec, CompositeActions, DiscreteActions
 
@@ -68,11 +68,11 @@ class ActorCritic(nn.Module):
     return_range: Tensor  # (2,), running 5th and 95th percentiles of the returns
     value_center: Tensor  # the share of the value that all states have in common, or 0; the critic adds the rest
     critic_updates: Tensor
-    reward_errors: Tensor  # (2,), the sum of the squares of unforeseen penalties in new rows, and their number
     memory_use: Tensor  # the running share of the returns' range that a rollout loses if the actor has no memory
 
-    def __init__(self, architecture: Architecture, actions: ActionCodec, feature_size: int) -> None:
+    def __init__(self, architecture: Architecture, actions: ActionCodec, rssm: RSSM) -> None:
         super().__init__()
+        feature_size = rssm.feature_size - len(rssm.for_outcomes)
         self.distribution = _distribution(architecture, actions)
         self.actor = LayerFactory(architecture).mlp(
             feature_size,
@@ -82,10 +82,12 @@ class ActorCritic(nn.Module):
             architecture.actor_output_scale,
         )
         self.critic = SCALAR_HEADS[architecture.critic_head](architecture, feature_size, architecture.critic_layers)
+        if rssm.for_outcomes:
+            for network in (self.actor, self.critic.mlp):
+                network.insert(0, Without(rssm.for_outcomes))
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("return_range", torch.zeros(2))
         self.register_buffer("value_center", torch.zeros(()))
-        self.register_buffer("reward_errors", torch.zeros(2))
         self.register_buffer("memory_use", torch.zeros(()))
         self.register_buffer("critic_updates", torch.zeros((), dtype=torch.float64))  # SB3 expects only floats
 

@@ -1,6 +1,7 @@
 """Heads that predict one number, a reward or a value, behind one interface."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,16 +10,20 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.transforms import TWOHOT_BINS, symexp, symlog, twohot_bins, twohot_loss, twohot_mean
 from sb3_dreamer.models.layers import LayerFactory
 
+_LARGEST_PULL = 0.25  # of one target on the usual value; standardised rewards have a spread of 1
+_PRIOR_ROWS = 300.0  # the rows at which the ridge has weight 1
+
 
 class ScalarHead(nn.Module, ABC):
     """Maps features (..., F) to an output (..., outputs). Targets and means are always in raw units."""
 
     outputs = 1
 
-    def __init__(self, architecture: Architecture, feature_size: int, depth: int) -> None:
+    def __init__(self, architecture: Architecture, feature_size: int, depth: int, count: int = 1) -> None:
+        """With a ``count``, the outputs for that many numbers lie side by side."""
         super().__init__()
-        layers = LayerFactory(architecture)
-        self.mlp = layers.mlp(feature_size, architecture.width, depth, self.outputs, architecture.head_output_scale)
+        layers, outputs = LayerFactory(architecture), count * self.outputs
+        self.mlp = layers.mlp(feature_size, architecture.width, depth, outputs, architecture.head_output_scale)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.mlp(features).float()
@@ -56,6 +61,11 @@ class SymlogHead(GaussianHead):
         return super().loss(output, *map(symlog, targets))
 
 
+def _relative_errors(output: Tensor, targets: Sequence[Tensor]) -> Tensor:
+    errors = output * (1 + output.abs()) - torch.stack(list(targets), -1)
+    return 0.5 * (errors / (1 + 2 * output.detach().abs())).square().sum(-1)
+
+
 class SquareHead(GaussianHead):
     """Predicts y (1 + |y|) from an output y, and is scored by half the squared error, relative to that slope.
 
@@ -68,8 +78,42 @@ class SquareHead(GaussianHead):
         return (output * (1 + output.abs())).squeeze(-1)
 
     def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
-        errors = self.mean(output).unsqueeze(-1) - torch.stack(targets, -1)
-        return 0.5 * (errors / (1 + 2 * output.detach().abs())).square().sum(-1)
+        return _relative_errors(output, targets)
+
+
+class RobustHead(SquareHead):
+    """Predicts the mean of noisy targets as their usual value plus a correction.
+
+    Under squared error a network learns each rare penalty by heart, and predicts the usual value everywhere else. Here
+    the hidden layers, and all before them, learn only the usual value, on which an outlier pulls no harder than any
+    other target. The correction is linear in the last hidden layer, so it can only average the outliers over like states.
+    """
+
+    def __init__(self, architecture: Architecture, feature_size: int, depth: int, count: int = 1) -> None:
+        super().__init__(architecture, feature_size, depth, count)
+        inputs = architecture.width if depth else feature_size
+        self.correction = LayerFactory(architecture).linear(inputs, count, scale=0.0)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Give the usual value, the correction, and the correction again with no gradient to the hidden layers."""
+        *layers, last = self.mlp
+        for layer in layers:
+            features = layer(features)
+        outputs = last(features), self.correction(features), self.correction(features.detach())
+        return torch.stack(outputs, -1).flatten(-2).float()
+
+    def mean(self, output: Tensor) -> Tensor:
+        return super().mean(output[..., :1] + output[..., 1:2])
+
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        usual, _, correction = output.chunk(3, -1)
+        predicted = super().mean(usual.detach())
+        near = [predicted + (target - predicted).clamp(-_LARGEST_PULL, _LARGEST_PULL) for target in targets]
+        return _relative_errors(usual, near) + _relative_errors(usual.detach() + correction, targets)
+
+    def ridge(self, rows: Tensor) -> Tensor:
+        """Give a penalty that keeps the correction small until there are ``rows`` enough to support it."""
+        return 0.5 * self.correction.weight.square().sum() * _PRIOR_ROWS / rows.clamp(min=_PRIOR_ROWS)
 
 
 class TwoHotHead(ScalarHead):
@@ -78,8 +122,8 @@ class TwoHotHead(ScalarHead):
     outputs = TWOHOT_BINS
     bins: Tensor
 
-    def __init__(self, architecture: Architecture, feature_size: int, depth: int) -> None:
-        super().__init__(architecture, feature_size, depth)
+    def __init__(self, architecture: Architecture, feature_size: int, depth: int, count: int = 1) -> None:
+        super().__init__(architecture, feature_size, depth, count)
         self.register_buffer("bins", twohot_bins(), persistent=False)
         # Only equal logits cancel the outer bins. Any other start predicts values in the millions.
         nn.init.zeros_(self.mlp[-1].get_parameter("weight"))
@@ -95,5 +139,6 @@ SCALAR_HEADS: dict[str, type[GaussianHead | TwoHotHead]] = {
     "gaussian": GaussianHead,
     "symlog": SymlogHead,
     "square": SquareHead,
+    "robust": RobustHead,
     "twohot": TwoHotHead,
 }

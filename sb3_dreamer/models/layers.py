@@ -43,6 +43,17 @@ class OverChannels(nn.Module):
         return self.norm(images.movedim(1, -1)).movedim(-1, 1)
 
 
+class Without(nn.Module):
+    """Leaves a range of numbers out of (..., F)."""
+
+    def __init__(self, left_out: range) -> None:
+        super().__init__()
+        self.left_out = left_out
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x[..., : self.left_out.start], x[..., self.left_out.stop :]], -1)
+
+
 class BlockLinear(nn.Module):
     """Eight independent linear maps, each from one eighth of the input to one eighth of the output."""
 

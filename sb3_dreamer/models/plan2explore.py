@@ -45,7 +45,7 @@ class Plan2Explore(nn.Module):
         self._target = architecture.ensemble_target
         outputs = rssm.latent.size if self._target == "stochastic" else rssm.recurrent_size
         self.ensemble = Ensemble(architecture, rssm.feature_size + actions.size, outputs)
-        self.actor_critic = ActorCritic(architecture, actions, rssm.feature_size)
+        self.actor_critic = ActorCritic(architecture, actions, rssm)
 
     def ensemble_errors(self, states: State, batch: Batch) -> Tensor:
         """Score all members on the replayed steps that lie within one episode, (T - 1, B)."""

@@ -37,6 +37,7 @@ class RSSM(nn.Module, ABC):
         self.cell_size, self._action_size = architecture.recurrent_size, action_size
         self.recurrent_size = self.cell_size + beside_cell
         self.feature_size = self.recurrent_size + self.latent.size
+        self.for_outcomes = range(0)  # the features that the actor and the critic do not read
         self.packed_size = self.recurrent_size + self.latent.variables
         self.cell: Cell = CELLS[architecture.cell](
             LayerFactory(architecture), self.cell_size, self.latent.size, action_size, architecture.rssm_width
@@ -153,6 +154,9 @@ class MixtureRSSM(RSSM):
 
     With ``latent_velocity``, h ends with the last change of z. A picture shows no speeds, and a cell is slow to learn
     to subtract one code from the next.
+
+    With ``step_features``, h ends with that change and the last action, for the reward and the ending to be read from:
+    many envs pay for progress and charge for effort. The actor is not shown them, so it can act without its state.
     """
 
     latent: MixtureLatent
@@ -161,12 +165,14 @@ class MixtureRSSM(RSSM):
 
     def __init__(self, architecture: Architecture, embedding_size: int, action_size: int, sensors: int) -> None:
         self.latent = MixtureLatent(architecture.latent_size, architecture.latent_components)
-        super().__init__(architecture, action_size, self.latent.size * architecture.latent_velocity)
+        self._keeps_action = architecture.step_features
+        self._keeps_change = architecture.latent_velocity or architecture.step_features
+        beside_cell = self.latent.size * self._keeps_change + action_size * self._keeps_action
+        super().__init__(architecture, action_size, beside_cell)
+        self.for_outcomes = range(self.cell_size + self.latent.size * architecture.latent_velocity, self.recurrent_size)
         layers, width, self.sensors = LayerFactory(architecture), architecture.rssm_width, sensors
-        self._has_velocity = architecture.latent_velocity
-        self.prior_net = layers.mlp(
-            self.feature_size + action_size, width, architecture.prior_layers, self.latent.input_size, scale=0.1
-        )
+        inputs = self.feature_size - len(self.for_outcomes) + action_size
+        self.prior_net = layers.mlp(inputs, width, architecture.prior_layers, self.latent.input_size, scale=0.1)
         # Beside sensors the code starts small, or the heads would learn rewards by heart from its random numbers.
         scale = 0.1 if sensors else 1.0
         self.posterior_net = layers.linear(embedding_size - sensors, self.latent.size - sensors, scale=scale)
@@ -175,22 +181,24 @@ class MixtureRSSM(RSSM):
 
     def prior(self, memory: Tensor, previous: State, action: Tensor) -> Mixture:
         """Predict z from the cell's new ``memory``, and from the state and the action before it."""
-        velocity = [previous.recurrent[..., self.cell_size :]] if self._has_velocity else []
+        end = self.for_outcomes.start
+        velocity = [previous.recurrent[..., self.cell_size : end]] if end > self.cell_size else []
         output = self.prior_net(torch.cat([memory, *velocity, previous.stochastic, action], -1))
         return self.latent.parameters(output, previous.stochastic, self.change_size)
 
     def observe_step(
         self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
     ) -> State:
-        action, keep = self._prepare(action, is_first)
-        memory = self._advance(self._of_cell(state), action, keep)
-        if self._has_velocity:  # an all-zero state has seen nothing to take a change from
+        embedded, keep = self._prepare(action, is_first)
+        memory = self._advance(self._of_cell(state), embedded, keep)
+        if self._keeps_change:  # an all-zero state has seen nothing to take a change from
             keep = keep & (state.stochastic.abs().sum(-1, keepdim=True) > 0)
-        return self._state(memory, state.stochastic, self._code(embedding), keep)
+        return self._state(memory, state.stochastic, action, self._code(embedding), keep)
 
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
         memory = self.cell(*self._of_cell(state), self.cell.embed_action(action))
-        return self._state(memory, state.stochastic, self.latent.sample(self.prior(memory, state, action), noise))
+        code = self.latent.sample(self.prior(memory, state, action), noise)
+        return self._state(memory, state.stochastic, action, code)
 
     def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
         codes, (embedded, keep), latent = self._code(embedding), self._prepare(action, is_first), self.latent
@@ -198,7 +206,7 @@ class MixtureRSSM(RSSM):
         for code, *inputs in zip(codes, embedded, keep, strict=True):
             steps.append(State(self._advance(steps[-1], *inputs), code))
         memory = torch.stack([step.recurrent for step in steps[1:]])
-        states = self._state(memory, torch.cat([state.stochastic[None], codes[:-1]]), codes, keep)
+        states = self._state(memory, torch.cat([state.stochastic[None], codes[:-1]]), action, codes, keep)
         # Row 0 follows a stored state, which older weights made. An episode's first row follows nothing.
         prior, follows = self.prior(memory[1:], State(*(part[:-1] for part in states)), action[1:]), ~is_first[1:]
         fixed_prior = Mixture(*(part.detach() for part in prior))
@@ -220,13 +228,16 @@ class MixtureRSSM(RSSM):
         size.copy_(moved.where(moved.isfinite(), size))
 
     def _of_cell(self, state: State) -> State:
-        return state._replace(recurrent=state.recurrent[..., : self.cell_size]) if self._has_velocity else state
+        return state._replace(recurrent=state.recurrent[..., : self.cell_size]) if self._keeps_change else state
 
-    def _state(self, memory: Tensor, previous: Tensor, code: Tensor, keep: Tensor | None = None) -> State:
-        if not self._has_velocity:
+    def _state(
+        self, memory: Tensor, previous: Tensor, action: Tensor, code: Tensor, keep: Tensor | None = None
+    ) -> State:
+        if not self._keeps_change:
             return State(memory, code)
-        velocity = (code - previous) / self.change_size
-        return State(torch.cat([memory, velocity if keep is None else velocity.where(keep, 0)], -1), code)
+        change = (code - previous) / self.change_size
+        step = [change, action] if self._keeps_action else [change]
+        return State(torch.cat([memory, *(part if keep is None else part.where(keep, 0) for part in step)], -1), code)
 
     def _code(self, embedding: Tensor) -> Tensor:
         sensors, rest = embedding.tensor_split([self.sensors], -1)

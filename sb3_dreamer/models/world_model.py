@@ -10,7 +10,7 @@ from sb3_dreamer.config.settings import WorldModelSettings
 from sb3_dreamer.maths.records import Batch, Loss, Losses, Metrics, Observation, State
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
-from sb3_dreamer.models.heads import SCALAR_HEADS
+from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead
 from sb3_dreamer.models.layers import LayerFactory
 from sb3_dreamer.models.preprocessor import Preprocessor
 from sb3_dreamer.models.rssm import RSSM, RSSMS
@@ -37,7 +37,10 @@ class WorldModel(nn.Module):
         self.rssm: RSSM = RSSMS[architecture.latent](architecture, self.encoder.size, action_size, self.encoder.sensors)
         features = self.rssm.feature_size
         self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
-        self.reward_head = SCALAR_HEADS[architecture.reward_head](architecture, features, architecture.reward_layers)
+        self._reward_cases = 1 + architecture.terminal_rewards  # if the episode goes on, and if it terminates
+        self.reward_head = SCALAR_HEADS[architecture.reward_head](
+            architecture, features, architecture.reward_layers, self._reward_cases
+        )
         self.continue_head = LayerFactory(architecture).mlp(
             features, architecture.width, architecture.continue_layers, 1
         )
@@ -56,7 +59,11 @@ class WorldModel(nn.Module):
     def outcomes(self, features: Tensor, settings: WorldModelSettings) -> tuple[Tensor, Tensor]:
         """Predict the scaled reward, and gamma times the probability of going on, both (...)."""
         goes_on = self._continue_logit(features).sigmoid()
-        return self.reward_head.predict(features), goes_on * (1.0 if settings.discount_in_continue else settings.gamma)
+        reward, *if_terminal = map(self.reward_head.mean, self.reward_head(features).chunk(self._reward_cases, -1))
+        if if_terminal:
+            chance = (goes_on / max(settings.gamma, 1e-6)).clamp(max=1) if settings.discount_in_continue else goes_on
+            reward = if_terminal[0].lerp(reward, chance)
+        return reward, goes_on * (1.0 if settings.discount_in_continue else settings.gamma)
 
     def losses(self, batch: Batch, noise: Tensor, settings: WorldModelSettings) -> tuple[Replayed, Losses, Metrics]:
         """Filter a batch, and score the predictions of it."""
@@ -74,7 +81,7 @@ class WorldModel(nn.Module):
         goes_on = ~batch.is_terminal * (settings.gamma if settings.discount_in_continue else 1.0)
         errors = {
             self.decoder.loss_name: self.decoder.loss(filtered.to_decode, scaled, embedding),
-            "reward": self.reward_head.loss(self.reward_head(features), reward),
+            "reward": self._reward_errors(features, reward, batch.is_terminal),
             "continue": F.binary_cross_entropy_with_logits(self._continue_logit(features), goes_on, reduction="none"),
             "kl_prior": floored(filtered.kl_prior),
             "kl_posterior": floored(filtered.kl_posterior),
@@ -82,6 +89,15 @@ class WorldModel(nn.Module):
         losses = {name: Loss(values, getattr(settings, f"{name}_coef")) for name, values in errors.items()}
         replayed = Replayed(batch._replace(observation=scaled, reward=reward), embedding, filtered.states)
         return replayed, losses, {"kl": filtered.kl_prior, **filtered.metrics}
+
+    def _reward_errors(self, features: Tensor, reward: Tensor, is_terminal: Tensor) -> Tensor:
+        output, *if_terminal = self.reward_head(features).chunk(self._reward_cases, -1)
+        if if_terminal:
+            output = if_terminal[0].where(is_terminal.unsqueeze(-1), output)
+        errors = self.reward_head.loss(output, reward)
+        if isinstance(self.reward_head, RobustHead) and self.preprocessor.rewards is not None:
+            return errors + self.reward_head.ridge(self.preprocessor.rewards.rows_seen.float())
+        return errors
 
     def _embed(self, observation: Observation, scaled: Observation) -> Tensor:
         return self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)

@@ -136,11 +136,13 @@ CHOICES = {
     "weight_init": ["glorot", "fan_in"],
     "conv": ["unpadded", "strided", "pooled", "patches"],
     "latent_velocity": [False, True],
+    "step_features": [False, True],
+    "terminal_rewards": [False, True],
     "image_moments": [0, 1],
     "center_images": [False, True],
     "largest_image_side": [4, 4096],
     "symlog_observations": [False, True],
-    "reward_head": ["gaussian", "symlog", "square", "twohot"],
+    "reward_head": ["gaussian", "symlog", "square", "robust", "twohot"],
     "critic_head": ["gaussian", "symlog", "square", "twohot"],
     "actor_distribution": ["tanh_gaussian", "truncated_gaussian", "gaussian", "discrete"],
     "actor_gradient": ["dynamics", "reinforce"],
@@ -277,7 +279,6 @@ CHANGED = dict(
     saturation_coef=1.0,
     memoryless_fraction=0.5,
     center_values=False,
-    reward_noise_decay=0,
     scale_returns=False,
     slow_critic="regularizer",
     tau=0.5,
@@ -305,7 +306,6 @@ NEEDED_PARTS = dict(
 def test_every_setting_changes_the_training(name):
     def trained(**change):
         model = tiny("dmc", Echo(), **NEEDED_PARTS.get(name, {}), **change)
-        model.policy.actor_critic.reward_errors += 1
         model.policy.actor_critic.return_range[1] = 5
         return dict(model.learn(22).policy.named_parameters())
 

@@ -27,7 +27,7 @@ def test_two_ranks_train_one_agent(tmp_path, subtests):
         for name, value in weights(whole).items():
             moved = (value - start[name]).float()
             assert_close((first["half batches"]["weights"][name] - start[name]).float(), moved, atol=2e-5, rtol=1e-3)
-            rests = "slow_critic" in name or name.endswith(("memory_use", "value_center", "reward_errors"))  # in V3
+            rests = "slow_critic" in name or name.endswith(("memory_use", "value_center"))  # in V3
             assert moved.abs().max() > 2e-5 or rests, name
         for name, value in whole.optimizers.state_dict().items():
             if ".variance." in name:  # the squared gradients, whose scale the step would hide
