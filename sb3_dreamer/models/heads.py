@@ -86,7 +86,7 @@ class RobustHead(SquareHead):
 
     Under squared error a network learns each rare penalty by heart, and predicts the usual value everywhere else. Here
     the hidden layers, and all before them, learn only the usual value, on which an outlier pulls no harder than any
-    other target. The correction is linear in the last hidden layer, so it can only average the outliers over like states.
+    other target. The correction is linear in the last hidden layer, so it can only average outliers over like states.
     """
 
     def __init__(self, architecture: Architecture, feature_size: int, depth: int, count: int = 1) -> None:

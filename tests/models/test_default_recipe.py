@@ -11,19 +11,81 @@ from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.maths.latents import Mixture, MixtureLatent
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.models.heads import SCALAR_HEADS
-from tests.helpers import perturb, rows, tiny, weights, with_batch
+from tests.helpers import perturb, rows, tiny, with_batch
 from tests.tasks import Echo
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, 100])
-@pytest.mark.parametrize("head", ["reward_head", "critic_head"])
-def test_the_heads_rest_at_the_mean_of_a_rare_penalty(head, scale):
+def test_the_critic_rests_at_the_mean_of_a_rare_penalty(scale):
     architecture = resolve_architecture({})
-    head = SCALAR_HEADS[getattr(architecture, head)](architecture, 1, 0)
+    head = SCALAR_HEADS[architecture.critic_head](architecture, 1, 0)
     outcomes, outputs = scale * torch.tensor([5.0] * 9 + [-100]), torch.linspace(-30, 1, 31_000)[:, None]
     outputs.requires_grad_()
     sum(head.loss(outputs, outcome.expand(len(outputs))).sum() for outcome in outcomes).backward()
     assert head.mean(outputs[outputs.grad.abs().argmin()]).item() == pytest.approx(-5.5 * scale, rel=0.02)
+
+
+def reward_head(depth):
+    architecture = resolve_architecture({}, "tiny")
+    return SCALAR_HEADS[architecture.reward_head](architecture, 1, depth)
+
+
+@pytest.mark.parametrize("scale", [0.01, 0.1, 1])
+def test_the_reward_head_settles_on_the_mean_of_a_rare_penalty(scale):
+    head, outcomes, features = reward_head(0), scale * torch.tensor([5.0] * 9 + [-100]), torch.zeros(10, 1)
+    optimizer = torch.optim.SGD(head.parameters(), 0.3)
+    for _ in range(400):
+        optimizer.zero_grad()
+        head.loss(head(features), outcomes).mean().backward()
+        optimizer.step()
+    assert head.predict(features[0]).item() == pytest.approx(-5.5 * scale, rel=0.02)
+
+
+def test_an_outlier_pulls_no_harder_on_the_reward_heads_hidden_layers_than_any_other_reward():
+    head, features = reward_head(2), torch.ones(1, 1, requires_grad=True)
+    perturb(head)
+    far, farther = (
+        torch.autograd.grad(head.loss(head(features), torch.tensor([reward])), [features, head.correction.bias])
+        for reward in (-10.0, -1000.0)
+    )
+    assert far[0] != 0
+    assert_close(farther[0], far[0])
+    assert farther[1] > 50 * far[1] > 0
+
+
+def test_the_correction_is_held_back_less_as_rows_arrive():
+    head = reward_head(0)
+    torch.nn.init.constant_(head.correction.weight, 2)
+    assert [head.ridge(torch.tensor(count)).item() for count in (0.0, 300.0, 3000.0)] == pytest.approx([2, 2, 0.2])
+
+
+@pytest.mark.parametrize("discount_in_continue", [False, True])
+def test_the_reward_for_an_ending_counts_as_much_as_the_ending_is_likely(discount_in_continue):
+    networks = dict(head_output_scale=0, reward_head="gaussian")
+    learner, batch, noise = with_batch(gamma=0.5, discount_in_continue=discount_in_continue, policy_kwargs=networks)
+    model = learner.policy.world_model
+    model.reward_head.mlp[-1].bias.data = torch.tensor([1.0, -100.0])
+    model.continue_head[-1].weight.data.zero_()
+    model.continue_head[-1].bias.data = torch.tensor([0.45 if discount_in_continue else 0.9]).logit()
+    outcomes = model.outcomes(torch.randn(model.rssm.feature_size), learner.settings.world_model)
+    assert [each.item() for each in outcomes] == pytest.approx([0.9 * 1 - 0.1 * 100, 0.45], rel=1e-4)
+
+    batch.is_terminal[2] = True
+    errors = learner.evaluate(batch._replace(reward=0 * batch.reward), noise).losses["reward"].values
+    assert_close(errors, torch.where(batch.is_terminal, 5000, 0.5))
+
+
+def test_only_the_reward_and_the_ending_read_the_last_change_and_action():
+    policy = tiny().policy
+    perturb(policy)
+    model, agent = policy.world_model, policy.actor_critic
+    features = torch.randn(model.rssm.feature_size, requires_grad=True)
+
+    def unread(network):
+        return (torch.autograd.grad(network(features).sum(), features)[0] == 0).nonzero().flatten().tolist()
+
+    assert unread(agent.actor) == unread(agent.critic) == list(range(32, 32 + 8 + 1))
+    assert unread(model.reward_head) == unread(model.continue_head) == []
 
 
 def two_futures():
@@ -44,7 +106,7 @@ def test_the_surprise_is_that_of_the_future_that_came():
     assert surprise == pytest.approx([-math.log(0.7), -math.log(0.3), 0.5 - math.log(0.3)], abs=1e-4)
 
 
-def test_the_state_holds_the_sensors_and_their_last_change_within_an_episode():
+def test_the_state_holds_the_sensors_and_their_last_change_and_the_action_within_an_episode():
     learner, batch, noise = with_batch(policy_kwargs=dict(latent_velocity=True))
     rssm = learner.policy.world_model.rssm
     rssm.change_size.fill_(0.5)
@@ -53,14 +115,15 @@ def test_the_state_holds_the_sensors_and_their_last_change_within_an_episode():
     assert_close(stochastic[..., :4], replayed.batch.observation["vector"])
     assert batch.is_first[1:].any()
     assert abs(sensors.diff(dim=0)).max() > 0.5
-    assert_close(recurrent[1:, :, 32:], stochastic.diff(dim=0) / 0.5 * ~batch.is_first[1:, :, None])
+    step = torch.cat([stochastic.diff(dim=0) / 0.5, batch.action[1:]], -1)
+    assert_close(recurrent[1:, :, 32:], step * ~batch.is_first[1:, :, None])
 
     state = rssm.unpack(batch.context)
     for step in range(len(recurrent)):
         state = rssm.observe_step(state, replayed.embedding[step], batch.action[step], batch.is_first[step], None)
     assert_close(state.recurrent, recurrent[-1])
     dreamt = rssm.imagine_step(state, batch.action[0], None)
-    assert_close(dreamt.recurrent[:, 32:], (dreamt.stochastic - state.stochastic) / 0.5)
+    assert_close(dreamt.recurrent[:, 32:40], (dreamt.stochastic - state.stochastic) / 0.5)
 
 
 def test_the_unit_of_a_change_is_its_root_mean_square():
@@ -94,28 +157,6 @@ def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():
         agent.value_center.copy_(centers[-1])
     assert max(centers) < 30.001
     assert agent.value(rollout.features, settings).detach() == pytest.approx(30 * ones, abs=0.1)
-
-
-def test_reward_noise_is_measured_on_new_rows_and_decays_only_the_head():
-    learner, batch, noise = with_batch(reward_noise_decay=4, policy_kwargs=dict(head_output_scale=0))
-    agent, is_new = learner.policy.actor_critic, torch.tensor([True, False, False, False])
-    agent.critic_updates += 100
-    agent.reward_errors += torch.tensor([3750.0, 15_000])
-    batch = batch._replace(is_new=is_new, reward=torch.linspace(-2, 2, 24).view(6, 4))
-    evaluation = learner.evaluate(batch, noise)
-    counted = batch.reward[:, 0][~batch.is_first[:, 0]]
-    assert counted.min() < 0 < counted.max()
-    assert evaluation.results["reward_noise"].tolist() == pytest.approx(
-        [counted.clamp(max=0).square().sum().item(), len(counted)]
-    )
-
-    model, before = learner.policy.world_model, weights(learner)
-    learner.optimizers.set_learning_rates({"world_model": 0.1})
-    (decay,) = evaluation.decays
-    learner.optimizers.groups["world_model"].shrink(decay.weights, decay.strength)
-    for name, weight in model.named_parameters():  # 0.1 * 4 * a variance of 1/4 / sqrt(1 + 15,000 / 5,000)
-        kept = 0.95 if name.startswith("reward_head") else 1
-        assert_close(weight, kept * before[f"world_model.{name}"])
 
 
 def test_exploration_is_correlated_in_time_and_still_uniform():

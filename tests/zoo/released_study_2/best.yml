@@ -1,4 +1,4 @@
-# --algo dreamer, from Trial 0 of 'Pendulum-v1', which scored -101.39.
+# --algo dreamer, from Trial 0 of 'Pendulum-v1', which scored -101.49.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 24
@@ -28,7 +28,7 @@ Pendulum-v1:
   gamma: 0.99
   goal_relabeling: false
   horizon: 3
-  imagination_fraction: 0.25
+  imagination_fraction: 0.5
   kl_posterior_coef: 0.1
   kl_prior_coef: 0.5
   learning_rate: 0.001
@@ -81,10 +81,12 @@ Pendulum-v1:
     prior_layers: 2
     recurrent_size: 32
     representation: decoder
-    reward_head: square
+    reward_head: robust
     reward_layers: 2
     rssm_width: 32
+    step_features: true
     symlog_observations: false
+    terminal_rewards: true
     weight_init: fan_in
     width: 32
   precision: float32
@@ -97,8 +99,7 @@ Pendulum-v1:
     storage: auto
     store_latents: true
   replay_critic_coef: 0.0
-  reward_coef: 100.0
-  reward_noise_decay: 8.0
+  reward_coef: 1.3969644859436152
   reward_transform: none
   saturation_coef: 0.0005
   scale_returns: true

@@ -77,7 +77,7 @@ versions:
   mbstrdecoder: 1.1.5
   mdurl: 0.1.2
   minari: 0.6.0
-  minigrid: 3.3.0
+  minigrid: 3.4.0
   ml_dtypes: 0.7.0
   moviepy: 2.2.1
   mpmath: 1.3.0
@@ -153,8 +153,8 @@ versions:
   tqdm: 4.70.2
   truststore: 0.10.5
   typepy: 1.3.5
-  typer: 0.30.3
-  types-PyYAML: 6.0.12.20261226
+  typer: 0.31.1
+  types-PyYAML: 6.0.12.20261229
   types-psutil: 7.2.2.20261223
   typing-inspection: 0.4.5
   typing_extensions: 4.16.0

@@ -38,7 +38,7 @@ Pendulum-v1:
   gamma: 0.99
   goal_relabeling: false
   horizon: 3
-  imagination_fraction: 0.25
+  imagination_fraction: 0.5
   kl_posterior_coef: 0.1
   kl_prior_coef: 0.5
   learning_rate: 0.001
@@ -91,10 +91,12 @@ Pendulum-v1:
     prior_layers: 2
     recurrent_size: 8
     representation: decoder
-    reward_head: square
+    reward_head: robust
     reward_layers: 2
     rssm_width: 8
+    step_features: true
     symlog_observations: false
+    terminal_rewards: true
     weight_init: fan_in
     width: 8
   precision: float32
@@ -107,8 +109,7 @@ Pendulum-v1:
     storage: auto
     store_latents: true
   replay_critic_coef: 0.0
-  reward_coef: 100.0
-  reward_noise_decay: 8.0
+  reward_coef: 300.0
   reward_transform: none
   saturation_coef: 0.0005
   scale_returns: true
