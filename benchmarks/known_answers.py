@@ -19,7 +19,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from benchmarks.known_tasks import Bet, CoinToss, Corridor, OtherUnits, Risk, Tank
+from benchmarks.known_tasks import Battery, Bet, CoinToss, Corridor, Investment, OtherUnits, Risk, Tank
 from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import DreamEnv, Dreamer, export_onnx
 
@@ -51,6 +51,12 @@ def return_without_state(model: Dreamer, env: gym.Env) -> float:
 def share_right(model: Dreamer, env: gym.Env) -> float:
     """Give the share of episodes in which the better side of a bet is taken."""
     return float(np.mean([info["right"] for _, info in played(partial(model.predict, deterministic=True), env, 20)]))
+
+
+def amount_error(model: Dreamer, env: gym.Env) -> float:
+    """Give the mean distance of each episode's last investment from the best one."""
+    runs = played(partial(model.predict, deterministic=True), env, 40)
+    return float(np.mean([abs(info["excess"]) for _, info in runs]))
 
 
 def dreamt_return(model: Dreamer, env: gym.Env) -> float:
@@ -122,6 +128,8 @@ TASKS = {
     "rare-penalty": Task(lambda _: Bet(5, -100), 1500, _BETS),
     "rare-prize": Task(lambda _: Bet(-2, 100), 1500, _BETS),
     "late-penalty": Task(lambda _: Bet(5, -100, delay=5), 3000, _BETS),
+    "investment": Task(lambda _: Investment(), 2000, [Check("error in the amount", amount_error, 0, 0.1)]),
+    "battery": Task(lambda _: Battery(), 3000, [Check("return", mean_return, 25_000)]),
     "corridor-12": Task(lambda _: Corridor(12), 3000, [Check("return", mean_return, 1)]),
     "coin-toss": Task(
         lambda _: CoinToss(),

@@ -121,6 +121,54 @@ class Risk(Counted):
         return np.zeros(1, np.float32), 1.0, self.np_random.random() < 0.2, False
 
 
+class Investment(Counted):
+    """Pay a changing price for each unit of an amount x, which earns 2x - x² three steps later.
+
+    Undiscounted, the best amount is 1 - price / 2. ``info["excess"]`` is what the agent spent beyond that.
+    """
+
+    observation_space = spaces.Box(0, 2, (4,))
+    action_space = spaces.Box(0, 1, (1,))
+
+    def step(self, action: Any) -> Step:
+        self.steps += 1
+        amount, due, price = float(action[0]), self.held.pop(0), self.price
+        self.held.append(amount)
+        info = {"excess": amount - (1 - price / 2)}
+        return self._sensors(), 2 * due - due**2 - price * amount, False, self.steps == 50, info
+
+    def begin(self) -> Any:
+        self.held = [0.0] * 3
+        return self._sensors()
+
+    def _sensors(self) -> Any:
+        self.price = self.np_random.uniform(0.4, 1.6)
+        return np.array([*self.held, self.price], np.float32)
+
+
+class Battery(Counted):
+    """Trade up to 50 of 300 kWh an hour for three days, at a noisy price with a daily cycle and a fee of 2.
+
+    Selling the first charge earns about 12,000, and filling the battery at once -9,000.
+    """
+
+    observation_space = spaces.Box(0, 300, (3,))
+    action_space = spaces.Box(-50, 50, (1,))
+
+    def begin(self) -> Any:
+        self.charge = self.np_random.uniform(0, 300)
+        return self._sensors()
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        bought = np.clip(action[0], -self.charge, 300 - self.charge)
+        self.charge, cost = self.charge + bought, bought * self.price + 2 * abs(bought)
+        return self._sensors(), -cost, False, self.steps == 72
+
+    def _sensors(self) -> Any:
+        self.price = self.np_random.normal(60 + 30 * np.sin(2 * np.pi * self.steps / 24), 4)
+        return np.array([self.charge, self.price, self.steps % 24], np.float32)
+
+
 class OtherUnits(gym.Wrapper):
     """Gives each sensor a scale from 1e-6 to 1e6 and an offset of up to 1e9 times that, and scales and shifts rewards.
 

@@ -294,6 +294,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     horizon=5,
     imagination_fraction=0.5,
     actor_gradient="auto",
+    actor_objective="first_return",
     saturation_coef=5e-4,
     memoryless_fraction=0.25,
     center_values=True,

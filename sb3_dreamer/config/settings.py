@@ -64,6 +64,7 @@ class BehaviorSettings(Checked):
     tau: PositiveFraction
     target_update_interval: Count
     replay_critic_coef: NonNegative
+    actor_objective: Literal["all_returns", "first_return"] = "all_returns"
     saturation_coef: NonNegative = 0.0
     memoryless_fraction: Annotated[float, Number(0, 0.5)] = 0.0
     center_values: bool = False

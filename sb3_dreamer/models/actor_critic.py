@@ -12,7 +12,7 @@ from sb3_dreamer.config.settings import BehaviorSettings
 from sb3_dreamer.maths import action_distributions as distributions
 from sb3_dreamer.maths.mixed_actions import Mixed
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
-from sb3_dreamer.maths.returns import imagined_targets, percentiles, replayed_returns
+from sb3_dreamer.maths.returns import Targets, imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.layers import LayerFactory, Without, frozen
 from sb3_dreamer.models.rssm import RSSM
@@ -180,23 +180,9 @@ class ActorCritic(nn.Module):
             # Following the critic's mean error, and not the mean return, keeps the two from overshooting together.
             center = _if_finite(center + _CENTER_RATE * pool(surplus).mean(), center)
 
-        credited = len(targets.credit)
-        output, draw = rollout.actor_output[:credited], rollout.draw[:credited]
-        if self._by_dynamics(settings):
-            objective = targets.credit / scale
-            if isinstance(self.distribution, Mixed):
-                advantage = (targets.credit - value[:credited]).detach() / scale
-                objective = objective + self.distribution.discrete_log_prob(output, draw.detach()) * advantage
-        else:
-            advantage = (targets.credit - value[:credited]).detach() / scale
-            objective = self.distribution.log_prob(output, draw.detach()) * advantage
-        entropy = self.distribution.entropy(output, draw)
-        objective = objective + settings.ent_coef * entropy
-        if settings.saturation_coef:
-            objective = objective - settings.saturation_coef * self.distribution.saturation(output)
-
+        actor_loss, entropy = self._actor_loss(rollout, targets, value, scale, settings)
         errors = self.critic_errors(rollout.features[targets.first_state : -1].detach(), returns, settings)
-        losses = {"actor": Loss(-targets.actor_weight * objective), "critic": Loss(critic_weight * errors)}
+        losses = {"actor": Loss(actor_loss), "critic": Loss(critic_weight * errors)}
         metrics = {
             "actor_entropy": entropy,
             "imagined_reward": reward[1:],
@@ -205,6 +191,25 @@ class ActorCritic(nn.Module):
             "return_scale": scale,
         } | ({"memory_use": memory_use} if settings.memoryless_fraction else {})
         return Returns(returns[0], running_range, center, memory_use), losses, metrics
+
+    def _actor_loss(
+        self, rollout: Rollout, targets: Targets, value: Tensor, scale: Tensor, settings: BehaviorSettings
+    ) -> tuple[Tensor, Tensor]:
+        """Give the loss and the entropy for each action that earns a return, both (steps, N)."""
+        credited, weight, distribution = len(targets.credit), targets.actor_weight, self.distribution
+        output, draw = rollout.actor_output[:credited], rollout.draw[:credited]
+        advantage = (targets.credit - value[:credited]).detach() / scale
+        entropy = distribution.entropy(output, draw)
+        objective = settings.ent_coef * entropy
+        if settings.saturation_coef:
+            objective = objective - settings.saturation_coef * distribution.saturation(output)
+        if not self._by_dynamics(settings):
+            return -weight * (objective + distribution.log_prob(output, draw.detach()) * advantage), entropy
+        if isinstance(distribution, Mixed):
+            objective = objective + distribution.discrete_log_prob(output, draw.detach()) * advantage
+        # A later return holds what an earlier action gained, but not what it cost. Only the first holds both.
+        counted = slice(1 if settings.actor_objective == "first_return" else None)
+        return -weight * objective - weight[counted] * targets.credit[counted] / scale, entropy
 
     def replay_errors(
         self, features: Tensor, batch: Batch, starts: Tensor, start_returns: Tensor, settings: BehaviorSettings

@@ -159,6 +159,17 @@ def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():
     assert agent.value(rollout.features, settings).detach() == pytest.approx(30 * ones, abs=0.1)
 
 
+@pytest.mark.parametrize(("objective", "slope"), [("first_return", 3 - 4), ("all_returns", (3 - 4 + 3 + 3) / 3)])
+def test_the_actor_weighs_what_an_action_costs_as_much_as_what_it_gains(objective, slope):
+    learner, batch, noise = with_batch(gamma=1, gae_lambda=1, actor_objective=objective)
+    agent, rollout = learner.policy.actor_critic, learner.evaluate(batch, noise).results["behavior"].rollout
+    rollout = rollout._make(part.detach() for part in rollout)
+    amount, ones = torch.ones((), requires_grad=True), torch.ones(rollout.features.shape[:2])
+    reward = amount * torch.tensor([[0.0], [-4], [0], [3]]) * ones  # it costs 4 at once, and pays 3 at the third step
+    loss = agent.losses(rollout, reward, ones, ones[0], learner.settings.behavior)[1]["actor"].values.mean()
+    assert -torch.autograd.grad(loss, amount)[0].item() == pytest.approx(slope)
+
+
 def test_exploration_is_correlated_in_time_and_still_uniform():
     def actions(span):
         model = tiny(env=Echo(lengths=[5000]), learning_starts=5000, noise_span=span).learn(1500)
