@@ -191,8 +191,6 @@ class MixtureRSSM(RSSM):
     ) -> State:
         embedded, keep = self._prepare(action, is_first)
         memory = self._advance(self._of_cell(state), embedded, keep)
-        if self._keeps_change:  # an all-zero state has seen nothing to take a change from
-            keep = keep & (state.stochastic.abs().sum(-1, keepdim=True) > 0)
         return self._state(memory, state.stochastic, action, self._code(embedding), keep)
 
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
@@ -235,6 +233,8 @@ class MixtureRSSM(RSSM):
     ) -> State:
         if not self._keeps_change:
             return State(memory, code)
+        if keep is not None:  # an all-zero state has seen nothing to take a change from
+            keep = keep & (previous.abs().sum(-1, keepdim=True) > 0)
         change = (code - previous) / self.change_size
         step = [change, action] if self._keeps_action else [change]
         return State(torch.cat([memory, *(part if keep is None else part.where(keep, 0) for part in step)], -1), code)

@@ -93,7 +93,7 @@ def exact(walk, env=None, speed=1.0, noise=None, gamma=0.5):
     world_model.rssm.observe_step = lambda state, embedding, *_: State(state.recurrent, embedding)
     world_model.rssm.imagine_step = imagine_step
     world_model.decoder.forward = lambda state: {"vector": state.stochastic / 100}
-    world_model.reward_head.predict = lambda features: features[:, -1]
+    world_model.reward_head.forward = lambda features: features[:, -1:]
     world_model.continue_head.forward = lambda x: 100 * (walk.length - 0.5 - x[:, -1:] * walk.terminates)
     behavior.critic.predict = value
     hold_output(behavior.actor, [0.0, 0.1])  # its mode steps ahead, and its samples do so about half of the time

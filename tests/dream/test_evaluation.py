@@ -55,7 +55,7 @@ def test_a_spoilt_head_shows_in_its_own_figure_by_the_size_of_its_fault():
     model = exact(Walk())
     world_model, critic = model.policy.world_model, model.policy.actor_critic.critic
     true_value = critic.predict
-    world_model.reward_head.predict = lambda features: features[:, -1] - 2
+    world_model.reward_head.forward = lambda features: features[:, -1:] - 2
     world_model.continue_head.forward = lambda features: torch.full((len(features), 1), np.log(3))
     critic.predict = lambda features: true_value(features) + 5
     summary = report_of(model, Walk()).summary()
@@ -172,7 +172,7 @@ def normalized(make, **arguments):
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_vec_normalize_is_undone_and_keeps_its_statistics(is_wrapped, tmp_path):
     model = exact(Walk(offset=-1.5, unit=0.5), normalized(Walk))  # the walk as it looks once it is normalised
-    model.policy.world_model.reward_head.predict = lambda features: features[:, -1] / 5
+    model.policy.world_model.reward_head.forward = lambda features: features[:, -1:] / 5
     report = report_of(model, model.env if is_wrapped else Walk())
     assert [report.observation_error.max(), report.reward_error.max()] == pytest.approx([0, 0], abs=1e-4)
     assert report.observation_baseline[:, 1] == pytest.approx(AHEAD)

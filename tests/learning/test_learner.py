@@ -81,7 +81,7 @@ def test_imagination_starts_from_the_replayed_states_under_the_models_own_reward
     model, agent, settings = learner.policy.world_model, learner.policy.actor_critic, learner.settings.behavior
     perturb(model)
     assert 0 < batch.is_terminal.sum() < batch.is_last.sum()
-    total, _, metrics, results, _ = learner.evaluate(batch, noise)
+    total, _, metrics, results = learner.evaluate(batch, noise)
     states, noise = results["world_model"].states, noise["behavior"]
     rollout = agent.imagine(model.rssm, State(*(part.flatten(0, 1)[noise.starts] for part in states)), noise, settings)
     reward, discount = model.reward_head.predict(rollout.features), model.continue_head(rollout.features).sigmoid()
@@ -241,7 +241,7 @@ def test_a_whole_update_runs_on_the_meta_device(mix):
     with DeviceWatch() as watch:
         latents, metrics = learner.update(batch, learner.draw_noise(batch, None))
         learner.optimizers.minimize(
-            policy.actor_critic.actor[0].bias.sum(), learner.settings.optimizer, scale_loss=True
+            policy.actor_critic.actor[-1].bias.sum(), learner.settings.optimizer, scale_loss=True
         )
     assert watch.count > 500
     assert watch.strays == []
@@ -273,7 +273,7 @@ CHANGED = dict(
     reward_transform="tanh",
     gae_lambda=0.1,
     horizon=4,
-    imagination_fraction=0.5,
+    imagination_fraction=0.25,
     value_convention="arrival",
     actor_gradient="reinforce",
     ent_coef=1.0,

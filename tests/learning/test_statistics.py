@@ -39,7 +39,8 @@ def test_a_sensor_that_mostly_rests_is_scaled_by_how_far_it_moves():
 @pytest.mark.parametrize(("scale", "shift"), [(1e-3, 0), (1e4, 0), (1, 100)])
 def test_an_update_has_the_same_losses_in_any_units(scale, shift):
     def losses(env):
-        model = tiny(env=env, learning_starts=40, replay_buffer_kwargs=dict(store_latents=False)).learn(44)
+        model = tiny(env=env, learning_starts=40, replay_buffer_kwargs=dict(store_latents=False)).learn(40)
+        model.train(1)
         return {name: value for name, value in model.logger.name_to_value.items() if name.endswith("_loss")}
 
     plain = losses(Reach())

@@ -27,7 +27,7 @@ def test_a_constant_column_has_a_finite_gradient():
 def test_the_encoder_learns_through_the_state_and_not_as_the_target():
     learner, batch, noise = with_batch(env=PixelCorridor(), representation="decoder_free")
     model = learner.policy.world_model
-    _, _, metrics, results, _ = learner.evaluate(batch, noise)
+    _, _, metrics, results = learner.evaluate(batch, noise)
     scaled, embedding, states = results["world_model"]
     first_layer = next(model.encoder.parameters())
     assert torch.autograd.grad(metrics["redundancy_loss"], first_layer)[0].any()

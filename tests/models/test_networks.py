@@ -152,7 +152,8 @@ def test_v1_convolutions_have_the_published_shapes():
 def test_every_conv_family_takes_images_of_any_size(conv, shape):
     model = policy_of("MlpPolicy", spaces.Box(0, 255, shape, np.uint8), conv=conv).world_model
     assert model.encoder({"image0": torch.zeros(2, 3, *shape)}).shape == (2, 3, model.encoder.size)
-    assert model.decoder(State(torch.zeros(2, 3, 32), torch.zeros(2, 3, 8)))["image0"].shape == (2, 3, *shape)
+    state = State(torch.zeros(2, 3, model.rssm.recurrent_size), torch.zeros(2, 3, 8))
+    assert model.decoder(state)["image0"].shape == (2, 3, *shape)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "symlog", "twohot"])

@@ -87,13 +87,13 @@ def test_weights_that_are_moved_frozen_or_swapped_are_followed():
     model, observation = tiny(compile=True).learn(20), np.ones(4)
     actor = model.policy.actor_critic.actor
     model.policy.load_from_vector(0.5 * model.policy.parameters_to_vector())
-    actor[0].requires_grad_(False)
+    actor[1].requires_grad_(False)
     before = copy.deepcopy(actor)
     model.learn(20, reset_num_timesteps=False)
-    assert torch.equal(actor[0].weight, before[0].weight)
+    assert torch.equal(actor[1].weight, before[1].weight)
     assert not torch.equal(actor[-1].weight, before[-1].weight)
     model.predict(observation, deterministic=True)
-    actor[2] = nn.Tanh()
+    actor[3] = nn.Tanh()
     assert_close(
         *(each.predict(observation, deterministic=True) for each in (model, model.policy)), rtol=1e-4, atol=1e-5
     )
@@ -116,7 +116,7 @@ def test_a_users_own_layer_or_hook_runs_at_every_call(by_hook, monkeypatch):
     if by_hook:
         critic.register_forward_hook(lambda _, __, output: output + 0 * layer(output))
     else:
-        critic[2] = layer
+        critic[3] = layer
     model.train(1)
     first = layer.calls
     model.train(3)

@@ -6,6 +6,7 @@ Pendulum-v1:
   action_masking: auto
   actor_gradient: auto
   actor_learning_rate: 0.0006
+  actor_objective: first_return
   adam_eps: 1.0e-08
   adaptive_clip: 0.0
   async_collection: false
