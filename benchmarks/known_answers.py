@@ -19,7 +19,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from benchmarks.known_tasks import Battery, Bet, CoinToss, Corridor, Investment, OtherUnits, Risk, Tank
+from benchmarks.known_tasks import Battery, Bet, CoinToss, Corridor, Drift, Investment, OtherUnits, Risk, Tank
 from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import DreamEnv, Dreamer, export_onnx
 
@@ -130,6 +130,7 @@ TASKS = {
     "late-penalty": Task(lambda _: Bet(5, -100, delay=5), 3000, _BETS),
     "investment": Task(lambda _: Investment(), 2000, [Check("error in the amount", amount_error, 0, 0.1)]),
     "battery": Task(lambda _: Battery(), 3000, [Check("return", mean_return, 25_000)]),
+    "drift": Task(lambda _: Drift(), 4000, [Check("return", mean_return, -20)]),
     "corridor-12": Task(lambda _: Corridor(12), 3000, [Check("return", mean_return, 1)]),
     "coin-toss": Task(
         lambda _: CoinToss(),

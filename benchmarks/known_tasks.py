@@ -169,6 +169,22 @@ class Battery(Counted):
         return np.array([self.charge, self.price, self.steps % 24], np.float32)
 
 
+class Drift(Counted):
+    """Bring a mass to rest at 0, with a quadratic cost and no walls. A tuned controller scores -2, and a push -1e6."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(-5, 5, (1,))
+
+    def begin(self) -> Any:
+        self.state = self.np_random.uniform(-1, 1, 2)
+        return self.state.astype(np.float32)
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        self.state += 0.1 * np.array([self.state[1], action[0]])
+        cost = self.state**2 @ [1, 0.1] + 0.01 * action[0] ** 2
+        return self.state.astype(np.float32), -cost, False, self.steps == 100
+
+
 class OtherUnits(gym.Wrapper):
     """Gives each sensor a scale from 1e-6 to 1e6 and an offset of up to 1e9 times that, and scales and shifts rewards.
 

@@ -67,7 +67,8 @@ def describe_task(env: VecEnv) -> Task:
     entries = subspaces(env.observation_space).values()
     numbers = sum(math.prod(entry.shape) for entry in entries if not is_image(entry))
     channels = sum(shape[-1] for shape in ObservationCodec(env.observation_space).image_shapes.values())
-    return Task(numbers, channels, episode_steps(env))
+    is_continuous = any(isinstance(part.space, gym.spaces.Box) for part in parts_of(env.action_space))
+    return Task(numbers, channels, episode_steps(env), is_continuous)
 
 
 def transposed_keys(space: gym.Space, env: VecEnv | None) -> list[Hashable]:

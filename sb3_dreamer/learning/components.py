@@ -152,7 +152,9 @@ class BehaviorLearning(Component):
 
     def after_step(self, result: Imagined, settings: Settings) -> None:
         self._agent.return_range.copy_(result.returns.running_range)
-        self._agent.value_center.copy_(result.returns.center)
+        center, rewards = result.returns.center, self._model.preprocessor.rewards
+        # The critic is finest near its centre, which runaway states would drag far from the ones that matter.
+        self._agent.value_center.copy_(center if rewards is None else center.where(rewards.runs_away == 0, 0))
         self._agent.memory_use.copy_(result.returns.memory_use)
         self._agent.update_slow_critic(settings.behavior)
 

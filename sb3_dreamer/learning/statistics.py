@@ -3,9 +3,12 @@
 The statistics move only between updates, and only as far as they must, since the networks have to follow them.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
+from sb3_dreamer.learning.runaway import runs_away, steps_that_matter
 from sb3_dreamer.models.preprocessor import Preprocessor, RewardStandardizer, Standardizer, transformed
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
@@ -21,6 +24,15 @@ _LARGEST_REWARD = 10.0  # in the networks' units
 _TOLERANCE, _DRIFT, _WORST_ERROR = 0.2, 0.05, 4.0  # in units of the scale
 
 
+class _Steps(NamedTuple):
+    """The latest steps in replay, each stream's in order, (n,)."""
+
+    reward: np.ndarray
+    number: np.ndarray  # within its episode, from 1, or 0 in an episode whose start is gone
+    is_terminal: np.ndarray
+    row: np.ndarray  # as ``read_vectors`` counts them
+
+
 def refit(
     preprocessor: Preprocessor,
     replay: SequenceReplayBuffer,
@@ -30,17 +42,19 @@ def refit(
     mixes_goals: bool = False,
 ) -> None:
     """Move the statistics towards those of all ranks' replay."""
-    rows = sum(ranks.collect_in_update(replay.size()))
+    rows, candidates = sum(ranks.collect_in_update(replay.size())), None
+    if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
+        own = _latest_steps(replay)
+        paid = transformed(torch.from_numpy(normalization.apply_to_reward(own.reward)), transform).double().numpy()
+        own = own._replace(reward=paid)
+        _refit_rewards(rewards, _Steps(*map(np.concatenate, zip(*ranks.collect_in_update(own), strict=True))))
+        if rewards.runs_away and len(paid):
+            candidates = own.row[steps_that_matter(paid, own.number)]
     if (sensors := preprocessor.sensors) is not None and _has_enough(sensors, rows):
         count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS)
-        values = replay.read_vectors(_spread_rows(replay, count), normalization, mixes_goals).astype(np.float64)
+        picks = _spread(replay.size(), count) if candidates is None else candidates[_spread(len(candidates), count)]
+        values = replay.read_vectors(picks, normalization, mixes_goals).astype(np.float64)
         _follow(sensors, *sensor_statistics(np.concatenate(ranks.collect_in_update(values))))
-    if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
-        paid, terminal_steps, longest = map(
-            np.concatenate, zip(*ranks.collect_in_update(_episodes(replay)), strict=True)
-        )
-        paid = transformed(torch.from_numpy(normalization.apply_to_reward(paid)), transform).double().numpy()
-        _refit_rewards(rewards, paid, terminal_steps, longest.max())
 
 
 def sensor_statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,13 +72,16 @@ def sensor_statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_flag, 0, median + clipped.mean(0)), np.where(is_flag, 0, np.maximum(clipped.std(0), usual / 4))
 
 
-def _refit_rewards(rewards: RewardStandardizer, paid: np.ndarray, terminal_steps: np.ndarray, longest: int) -> None:
-    if not len(paid):
+def _refit_rewards(rewards: RewardStandardizer, steps: _Steps) -> None:
+    if not len(paid := steps.reward):
         return
+    if rewards.runs_away or runs_away(paid, steps.number):
+        rewards.runs_away.fill_(1)
+        paid = paid[steps_that_matter(paid, steps.number)]
     before = int(rewards.terminal_step)
-    steps = {before, *terminal_steps.tolist()} - {0}
-    varies = len(steps) > 1 or (bool(steps) and longest > min(steps))
-    rewards.terminal_step.fill_(-1 if varies else min(steps, default=0))
+    endings = {before, *steps.number[steps.is_terminal].tolist()} - {0}
+    varies = len(endings) > 1 or (bool(endings) and steps.number.max() > min(endings))
+    rewards.terminal_step.fill_(-1 if varies else min(endings, default=0))
     # Where an episode's length can vary, a shift of the reward would pay the agent for ending it or for staying.
     center = 0.0 if varies else paid.mean()
     deviations = paid - center
@@ -96,24 +113,20 @@ def _follow(standardizer: Standardizer, center: np.ndarray, scale: np.ndarray) -
     standardizer.scale.copy_(torch.as_tensor(np.where(is_fitted, unit, scale)))
 
 
-def _spread_rows(replay: SequenceReplayBuffer, count: int) -> np.ndarray:
-    """Pick ``count`` rows that are spread over replay, in step with no episode length."""
-    picks = np.arange(replay.size())
-    if len(picks) > count:
-        picks = (np.arange(count) * _GOLDEN_RATIO % 1 * len(picks)).astype(np.int64)
-    return picks
+def _spread(total: int, count: int) -> np.ndarray:
+    """Pick at most ``count`` of ``total`` rows, in step with no episode length."""
+    return np.arange(total) if total <= count else (np.arange(count) * _GOLDEN_RATIO % 1 * total).astype(np.int64)
 
 
-def _episodes(replay: SequenceReplayBuffer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give the latest rewards, the steps at which those episodes terminated, and each stream's longest episode."""
-    streams, found = replay.streams, []
+def _latest_steps(replay: SequenceReplayBuffer) -> _Steps:
+    streams, found, rows_before = replay.streams, [], 0
     for stream, (oldest, written) in enumerate(zip(streams.oldest, streams.written, strict=True)):
         rows = np.arange(max(oldest, written - _MOST_REWARD_ROWS // replay.n_envs), written)
         reward, is_first, is_terminal = (
             streams.read(name, stream, rows) for name in ("reward", "is_first", "is_terminal")
         )
         start = np.maximum.accumulate(np.where(is_first, rows, -1))
-        steps = np.where(start < 0, 0, rows - start)  # unknown in an episode whose start is gone
-        found.append((reward[~is_first], steps[is_terminal], steps.max(initial=0, keepdims=True)))
-    paid, terminal_steps, longest = map(np.concatenate, zip(*found, strict=True))
-    return paid, terminal_steps, longest
+        number = np.where(start < 0, 0, rows - start)
+        found.append([column[~is_first] for column in (reward, number, is_terminal, rows - oldest + rows_before)])
+        rows_before += written - oldest
+    return _Steps(*map(np.concatenate, zip(*found, strict=True)))

@@ -13,6 +13,7 @@ from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 _LINEAR_RANGE = 5.0  # standard deviations, beyond which a spike grows only by its logarithm
 _LARGEST_PREDICTION = 7.0  # which stands for about 11 standard deviations
+_LARGEST_RUNAWAY = 20.0  # about 3 million
 _LARGEST_TANH = 0.999  # nearer to 1, the inverse would only magnify the reward head's error
 
 
@@ -48,10 +49,12 @@ class RewardStandardizer(Standardizer):
     """Also knows how episodes end, since a shift of the reward is harmless only if the agent cannot end one early."""
 
     terminal_step: Tensor  # the step at which episodes terminate: 0 if none has, and -1 if that varies
+    runs_away: Tensor  # 1 once costs have been seen to explode, as learning/runaway.py describes
 
     def __init__(self) -> None:
         super().__init__(())
-        self.register_buffer("terminal_step", torch.zeros_like(self.center))
+        for name in ("terminal_step", "runs_away"):
+            self.register_buffer(name, torch.zeros_like(self.center))
 
 
 class Preprocessor(nn.Module):
@@ -88,7 +91,9 @@ class Preprocessor(nn.Module):
         """Cut standardised sensors short, since :meth:`inverse` would magnify a wild prediction exponentially."""
         if self.sensors is None or self._symlog:
             return predicted
-        return predicted | {VECTOR: predicted[VECTOR].clamp(-_LARGEST_PREDICTION, _LARGEST_PREDICTION)}
+        runs_away = self.rewards is not None and self.rewards.runs_away
+        limit = _LARGEST_RUNAWAY if runs_away else _LARGEST_PREDICTION
+        return predicted | {VECTOR: predicted[VECTOR].clamp(-limit, limit)}
 
     def scale_reward(self, reward: Tensor, transform: str) -> Tensor:
         """Apply ``reward_transform``, and then standardise."""

@@ -5,14 +5,16 @@ import math
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete, Tuple
 from torch.testing import assert_close
 
+from sb3_dreamer import Dreamer
 from sb3_dreamer.config.resolve import resolve_architecture
 from sb3_dreamer.maths.latents import Mixture, MixtureLatent
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from tests.helpers import perturb, rows, tiny, with_batch
-from tests.tasks import Echo
+from tests.tasks import AnySpaces, Echo
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, 100])
@@ -180,3 +182,11 @@ def test_exploration_is_correlated_in_time_and_still_uniform():
     assert np.corrcoef(pink[1:], pink[:-1])[0, 1] == pytest.approx(0.53, abs=0.1)
     assert abs(np.corrcoef(white[1:], white[:-1])[0, 1]) < 0.1
     assert pink.std() == pytest.approx(white.std(), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("actions", "horizon"),
+    [(Box(-1, 1), 5), (Discrete(2), 15), (Tuple([Discrete(2)] * 2), 15), (Tuple([Discrete(2), Box(-1, 1)]), 5)],
+)
+def test_rollouts_are_long_where_no_gradient_passes_through_them(actions, horizon):
+    assert Dreamer("MlpPolicy", AnySpaces(Box(-1, 1), actions), size="tiny").horizon == horizon

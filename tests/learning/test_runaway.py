@@ -1,0 +1,57 @@
+"""Costs that explode do not set the units."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+
+from benchmarks.known_tasks import Drift
+from sb3_dreamer.learning.runaway import runs_away, steps_that_matter
+from sb3_dreamer.maths.records import State
+from tests.helpers import rows, tiny
+
+STEP = np.tile(np.arange(1, 101), 3)
+WOBBLE = 0.1 * (-1.0) ** STEP
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-4, 0), (1e3, 1e6)])
+@pytest.mark.parametrize(
+    ("reward", "expected"),
+    [
+        pytest.param(-(STEP**3.0), True, id="a cost that grows"),
+        pytest.param(STEP**3.0, False, id="a gain that grows"),
+        pytest.param(-STEP, False, id="a cost that grows little"),
+        pytest.param(WOBBLE - 100 * (STEP > 50), False, id="a lasting penalty that comes at once"),
+        pytest.param(WOBBLE - np.maximum(STEP - 95, 0) ** 3, False, id="a brief one that grows"),
+        pytest.param(-np.maximum(STEP - 50, 0), False, id="early rewards that give no unit"),
+    ],
+)
+def test_only_a_cost_that_grows_gradually_and_lasts_runs_away(reward, expected, scale, shift):
+    assert runs_away(scale * reward + shift, STEP) is expected
+
+
+def test_the_early_steps_and_the_best_count_alike():
+    chosen = STEP[steps_that_matter(-abs(STEP - 50.5), STEP)]
+    assert chosen[:24].tolist() == [*range(1, 9)] * 3
+    assert len(chosen) == 48
+    assert (chosen[24:].min(), chosen[24:].max()) == (38, 63)
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_the_units_of_a_mass_that_drifts_off_are_those_near_its_start(n_envs):
+    class Pushed(gym.ActionWrapper):
+        def action(self, action):
+            return np.ones(1)
+
+    model = tiny(env=make_vec_env(lambda: Pushed(Drift()), n_envs, seed=0), learning_starts=300).learn(312)
+    world_model, stream = model.policy.world_model, rows(model)
+    assert stream["observation0"][:, 0].std() > 10
+    assert stream["reward"].std() > 300
+    assert 0.1 < world_model.preprocessor.sensors.scale[0] < 2
+    assert 0.1 < world_model.preprocessor.rewards.scale < 3
+    assert model.policy.actor_critic.value_center == 0
+
+    far = torch.tensor([[500.0, 10.0]])
+    sensors = world_model.preprocessor({"vector": far})["vector"]
+    assert world_model.decode(State(torch.zeros(1, 41), sensors.repeat(1, 4)))["vector"] == pytest.approx(far, rel=1e-4)
