@@ -20,11 +20,9 @@ Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 10000
 
-MountainCar-v0:
+MountainCar-v0: # measured
   policy: MlpPolicy
-  n_timesteps: 100000
-  gamma: 0.995 # the only reward that matters comes after more than 100 steps
-
+  n_timesteps: 10000
 MountainCarContinuous-v0: &short # measured
   policy: MlpPolicy
   n_timesteps: 30000

@@ -100,6 +100,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
     :param memoryless_fraction: Share of the rollouts in which the actor has no memory, as in a predict with no state
+    :param novelty_coef: Weight of a reward for new states, paid only while all the env's rewards have been equal
     :param center_values: Have the critic predict the difference from the running mean return
     :param scale_returns: Divide the actor's objective by the running range of the returns, if above 1
     :param slow_critic: Use a slow copy of the critic to bootstrap from, to regularise towards, or not at all
@@ -176,6 +177,7 @@ class Dreamer(ModelBasedAlgorithm):
         ent_coef: float | None = None,
         saturation_coef: float | None = None,
         memoryless_fraction: float | None = None,
+        novelty_coef: float | None = None,
         center_values: bool | None = None,
         scale_returns: bool | None = None,
         slow_critic: Literal["none", "bootstrap", "regularizer"] | None = None,

@@ -300,6 +300,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     actor_objective="first_return",
     saturation_coef=5e-4,
     memoryless_fraction=0.25,
+    novelty_coef=0.1,
     center_values=True,
     slow_critic="bootstrap",
     tau=0.05,

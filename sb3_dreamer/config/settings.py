@@ -67,6 +67,7 @@ class BehaviorSettings(Checked):
     actor_objective: Literal["all_returns", "first_return"] = "all_returns"
     saturation_coef: NonNegative = 0.0
     memoryless_fraction: Annotated[float, Number(0, 0.5)] = 0.0
+    novelty_coef: NonNegative = 0.0
     center_values: bool = False
 
     def __post_init__(self) -> None:

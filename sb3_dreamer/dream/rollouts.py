@@ -166,7 +166,8 @@ class Imagination:
             value = (value - reward) / discount.clamp(min=_SMALLEST_DISCOUNT)
         if (rewards := model.preprocessor.rewards) is not None:
             # The critic sums rewards less their centre, so the centre is owed once for each step to come.
-            value = rewards.divisor * value.double()
+            # While all rewards have been equal the scale is 0, and all that the critic holds is novelty.
+            value = (rewards.scale if rewards.rows_seen else 1) * value.double()
             if rewards.center:
                 value += rewards.center * self._discounted_steps(state, int(rewards.terminal_step))
         return self.units.return_to_env(value)

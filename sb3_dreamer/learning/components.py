@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.maths.novelty import novelty
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
 from sb3_dreamer.models.layers import frozen
@@ -20,6 +21,8 @@ from sb3_dreamer.models.world_model import Replayed, WorldModel
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.spaces.masks import MASKS
 from sb3_dreamer.spaces.observations import ObservationCodec
+
+_ROWS_BETWEEN_SEEN = 4  # neighbours in a sequence are too alike to be worth measuring novelty from
 
 
 class Trained(NamedTuple):
@@ -146,7 +149,7 @@ class BehaviorLearning(Component):
         with frozen(self._model):
             rollout = self._agent.imagine(self._model.rssm, start, noise, settings.behavior, legality)
             task_reward, discount = self._model.outcomes(rollout.features, settings.world_model)
-        reward = self._reward(rollout, task_reward, settings)
+        reward = self._reward(rollout, task_reward, forward)
         returns, losses, metrics = self._agent.losses(rollout, reward, discount, alive, settings.behavior, forward.pool)
         return Terms(self._prefixed(losses), self._prefixed(metrics), Imagined(noise.starts, rollout, returns))
 
@@ -158,8 +161,14 @@ class BehaviorLearning(Component):
         self._agent.memory_use.copy_(result.returns.memory_use)
         self._agent.update_slow_critic(settings.behavior)
 
-    def _reward(self, rollout: Rollout, task_reward: Tensor, settings: Settings) -> Tensor:
-        return task_reward
+    def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward) -> Tensor:
+        """Pay for novelty while every reward so far has been the same, when there is nothing else to learn."""
+        coef, rewards = forward.settings.behavior.novelty_coef, self._model.preprocessor.rewards
+        if not coef or rewards is None:
+            return task_reward
+        seen = forward.replayed.states.stochastic[::_ROWS_BETWEEN_SEEN].detach().flatten(0, 1)
+        is_flat = (rewards.scale == 0).float()
+        return task_reward + coef * is_flat * novelty(rollout.features[..., -seen.shape[-1] :], seen)
 
     def _prefixed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {self.prefix + name: value for name, value in values.items()}
@@ -183,8 +192,8 @@ class ExplorerLearning(BehaviorLearning):
         terms.losses["ensemble"] = Loss(self._explorer.ensemble_errors(forward.replayed.states, forward.batch))
         return terms
 
-    def _reward(self, rollout: Rollout, task_reward: Tensor, settings: Settings) -> Tensor:
-        return self._explorer.reward(rollout, task_reward, settings.exploration)
+    def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward) -> Tensor:
+        return self._explorer.reward(rollout, task_reward, forward.settings.exploration)
 
 
 class ReplayCritic(Component):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -280,6 +281,7 @@ CHANGED = dict(
     saturation_coef=1.0,
     memoryless_fraction=0.5,
     center_values=False,
+    novelty_coef=0.0,
     actor_objective="all_returns",
     scale_returns=False,
     slow_critic="regularizer",
@@ -298,6 +300,7 @@ CHANGED = dict(
 NEEDED_PARTS = dict(
     reconstruction_coef=dict(policy_kwargs=dict(latent="gaussian")),
     free_nats_per_step=dict(free_nats=3, policy_kwargs=dict(latent="gaussian")),
+    novelty_coef=dict(wrapper=lambda env: TransformReward(env, lambda _: 0.0)),
     redundancy_coef=dict(representation="decoder_free"),
     disagreement_coef=dict(exploration="plan2explore"),
     task_reward_coef=dict(exploration="plan2explore"),
@@ -307,7 +310,8 @@ NEEDED_PARTS = dict(
 @pytest.mark.parametrize("name", sorted({*Settings.names()} - {*RunSettings.names()}))
 def test_every_setting_changes_the_training(name):
     def trained(**change):
-        model = tiny("dmc", Echo(), **NEEDED_PARTS.get(name, {}), **change)
+        parts = dict(NEEDED_PARTS.get(name, {}))
+        model = tiny("dmc", parts.pop("wrapper", lambda env: env)(Echo()), **parts, **change)
         model.policy.actor_critic.return_range[1] = 5
         return dict(model.learn(22).policy.named_parameters())
 

@@ -49,6 +49,7 @@ Pendulum-v1:
   n_envs: 1
   noise_span: 64
   normalize: true
+  novelty_coef: 0.1
   optimizer: adam
   policy_kwargs:
     action_masking: false
