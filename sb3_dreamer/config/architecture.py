@@ -48,7 +48,7 @@ class Architecture(Checked):
     reward_head: ScalarHeadKind
     critic_head: ScalarHeadKind
     head_output_scale: NonNegative
-    actor_distribution: Literal["tanh_gaussian", "truncated_gaussian", "gaussian"]
+    actor_distribution: Literal["tanh_gaussian", "truncated_gaussian", "gaussian", "clipped_gaussian"]
     actor_unimix: Fraction
     actor_output_scale: NonNegative
 

@@ -286,6 +286,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         step_features=True,
         critic_head="square",
         head_output_scale=0.01,
+        actor_distribution="clipped_gaussian",
     ),
     gamma=0.99,
     discount_in_continue=False,

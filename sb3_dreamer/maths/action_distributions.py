@@ -103,6 +103,16 @@ class Gaussian(ActionDistribution):
         return (self.mean_and_std(output)[1].log() + UNIT_GAUSSIAN_ENTROPY).sum(-1)
 
 
+class ClippedGaussian(Gaussian):
+    """The same, but a draw beyond the bounds has no gradient, as it has no effect.
+
+    So the spread narrows where a bound is best, and the policy does not come to rely on noise that evaluation lacks.
+    """
+
+    def action(self, draw: Tensor) -> Tensor:
+        return draw.clamp(-1, 1)
+
+
 class TanhGaussian(Gaussian):
     """The tanh of a Gaussian whose standard deviation starts near 5. The draw is the value before the tanh."""
 

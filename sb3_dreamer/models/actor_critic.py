@@ -20,6 +20,7 @@ from sb3_dreamer.spaces.actions import ActionCodec, CompositeActions, DiscreteAc
 
 _CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
     "gaussian": distributions.Gaussian,
+    "clipped_gaussian": distributions.ClippedGaussian,
     "tanh_gaussian": distributions.TanhGaussian,
     "truncated_gaussian": distributions.TruncatedGaussian,
 }

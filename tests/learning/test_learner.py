@@ -145,7 +145,7 @@ CHOICES = {
     "symlog_observations": [False, True],
     "reward_head": ["gaussian", "symlog", "square", "robust", "twohot"],
     "critic_head": ["gaussian", "symlog", "square", "twohot"],
-    "actor_distribution": ["tanh_gaussian", "truncated_gaussian", "gaussian", "discrete"],
+    "actor_distribution": ["tanh_gaussian", "truncated_gaussian", "gaussian", "clipped_gaussian", "discrete"],
     "actor_gradient": ["dynamics", "reinforce"],
     "value_convention": ["future", "arrival", "arrival_after_start"],
     "slow_critic": ["none", "bootstrap", "regularizer"],

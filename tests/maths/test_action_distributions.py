@@ -6,7 +6,13 @@ from scipy import stats
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
-from sb3_dreamer.maths.action_distributions import Categorical, Gaussian, TanhGaussian, TruncatedGaussian
+from sb3_dreamer.maths.action_distributions import (
+    Categorical,
+    ClippedGaussian,
+    Gaussian,
+    TanhGaussian,
+    TruncatedGaussian,
+)
 
 CPU = torch.device("cpu")
 
@@ -77,3 +83,11 @@ def test_padded_classes_are_never_drawn_and_take_no_share_of_the_mixture():
     assert draw.view(4, 2).argmax(0).tolist() == [1, 3]
     assert distribution.log_prob(output, draw).item() == pytest.approx(math.log(0.05 * 0.925))
     assert distribution.entropy(output, draw).item() == pytest.approx(stats.entropy(expected).sum())
+
+
+@pytest.mark.parametrize(("distribution", "slopes"), [(Gaussian(3), [1, 1, 1]), (ClippedGaussian(3), [0, 1, 0])])
+def test_only_the_published_gaussian_passes_a_gradient_through_its_clip(distribution, slopes):
+    draw = torch.tensor([-1.5, 0.25, 3], requires_grad=True)
+    action = distribution.action(draw)
+    assert action.tolist() == [-1, 0.25, 1]
+    assert torch.autograd.grad(action.sum(), draw)[0].tolist() == slopes

@@ -1,4 +1,4 @@
-# --algo dreamer, from Trial 0 of 'Pendulum-v1', which scored -101.48.
+# --algo dreamer, from Trial 0 of 'Pendulum-v1', which scored -101.46.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 24
@@ -44,7 +44,7 @@ Pendulum-v1:
   policy_kwargs:
     action_masking: false
     activation: silu
-    actor_distribution: gaussian
+    actor_distribution: clipped_gaussian
     actor_layers: 2
     actor_output_scale: 0.01
     actor_unimix: 0.01

@@ -54,7 +54,7 @@ Pendulum-v1:
   policy_kwargs:
     action_masking: false
     activation: silu
-    actor_distribution: gaussian
+    actor_distribution: clipped_gaussian
     actor_layers: 2
     actor_output_scale: 0.01
     actor_unimix: 0.01
