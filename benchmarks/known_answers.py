@@ -182,7 +182,7 @@ def main() -> None:
             found = [figures[name, seed][index] for seed in options.seeds]
             right = sum(check.low <= figure <= check.high for figure in found)
             bounds = f"{check.low} or more" if check.high == np.inf else f"{check.low} to {check.high}"
-            by_seed = ", ".join(f"{figure:.3g}" for figure in found)
+            by_seed = ", ".join(f"{float(f'{figure:.3g}'):g}" for figure in found)
             rows.append([name, f"{TASKS[name].steps:,}", check.name, bounds, by_seed, f"{right} of {len(found)}"])
             wrong += len(found) - right
     publish(

@@ -54,14 +54,17 @@ class Learner:
 
     def __init__(self, policy: DreamerPolicy, settings: Settings, stopwatch: Stopwatch, ranks: Ranks) -> None:
         self.policy, self.settings, self.stopwatch, self._ranks = policy, settings, stopwatch, ranks
-        self.objective = Objective(components_of(policy, ranks.pool), ranks.pool)
+        self.objective = self._new_objective()
         self.optimizers = Optimizers({name: trained.module for name, trained in self.objective.trains.items()})
         self.fast_path, self._weights = FastPath(policy, settings.run), WeightWatch(policy)
+
+    def _new_objective(self) -> Objective:
+        return Objective(components_of(self.policy, self._ranks.pool), self._ranks.pool)
 
     def _follow_weights(self) -> None:
         """Train any layers that the user has swapped in or thawed."""
         if self._weights.has_changed():
-            self.objective = Objective(components_of(self.policy, self._ranks.pool), self._ranks.pool)
+            self.objective = self._new_objective()
             for name, trained in self.objective.trains.items():
                 self.optimizers.groups[name].bind(trained.module)
             self.fast_path.forget_update()
