@@ -67,8 +67,8 @@ def describe_task(env: VecEnv) -> Task:
     entries = subspaces(env.observation_space).values()
     numbers = sum(math.prod(entry.shape) for entry in entries if not is_image(entry))
     channels = sum(shape[-1] for shape in ObservationCodec(env.observation_space).image_shapes.values())
-    is_continuous = any(isinstance(part.space, gym.spaces.Box) for part in parts_of(env.action_space))
-    return Task(numbers, channels, episode_steps(env), is_continuous)
+    boxes = [part.space for part in parts_of(env.action_space) if isinstance(part.space, gym.spaces.Box)]
+    return Task(numbers, channels, episode_steps(env), sum(math.prod(box.shape) for box in boxes))
 
 
 def transposed_keys(space: gym.Space, env: VecEnv | None) -> list[Hashable]:

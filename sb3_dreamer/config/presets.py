@@ -14,7 +14,7 @@ class Task(NamedTuple):
     numbers: int  # in an observation, images aside, counting each discrete variable as one
     image_channels: int  # of all its images together
     episode_steps: int | None  # the time limit, if the env states one
-    has_continuous_actions: bool
+    continuous_actions: int
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,9 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     """Give the latent room for every sensor and a learned code beside them, or for a code alone if there are many."""
     sensors, code_size = task.numbers + _MOMENTS_PER_CHANNEL * task.image_channels, 5
     is_direct = sensors <= _MOST_DIRECT_SENSORS
-    if not task.has_continuous_actions:  # no gradient passes through these rollouts, so long ones are cheap and sound
+    if task.continuous_actions == 1:  # with more, the wider noise of the plain Gaussian finds good behaviour sooner
+        preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"))
+    if not task.continuous_actions:  # no gradient passes through these rollouts, so long ones are cheap and sound
         preset = preset.but(horizon=15, imagination_fraction=0.25)
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
@@ -286,7 +288,6 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         step_features=True,
         critic_head="square",
         head_output_scale=0.01,
-        actor_distribution="clipped_gaussian",
     ),
     gamma=0.99,
     discount_in_continue=False,

@@ -190,3 +190,8 @@ def test_exploration_is_correlated_in_time_and_still_uniform():
 )
 def test_rollouts_are_long_where_no_gradient_passes_through_them(actions, horizon):
     assert Dreamer("MlpPolicy", AnySpaces(Box(-1, 1), actions), size="tiny").horizon == horizon
+
+
+@pytest.mark.parametrize(("size", "distribution"), [(1, "clipped_gaussian"), (2, "gaussian")])
+def test_only_a_single_action_loses_the_gradient_beyond_its_bounds(size, distribution):
+    assert tiny(env=AnySpaces(Box(-1, 1), Box(-1, 1, (size,)))).policy_kwargs["actor_distribution"] == distribution
