@@ -166,8 +166,8 @@ class Imagination:
             value = (value - reward) / discount.clamp(min=_SMALLEST_DISCOUNT)
         if (rewards := model.preprocessor.rewards) is not None:
             # The critic sums rewards less their centre, so the centre is owed once for each step to come.
-            # While all rewards have been equal the scale is 0, and all that the critic holds is novelty.
-            value = (rewards.scale if rewards.rows_seen else 1) * value.double()
+            holds_only_novelty = rewards.rows_seen and not rewards.scale  # all rewards have been equal
+            value = (0 if holds_only_novelty else rewards.divisor) * value.double()
             if rewards.center:
                 value += rewards.center * self._discounted_steps(state, int(rewards.terminal_step))
         return self.units.return_to_env(value)
