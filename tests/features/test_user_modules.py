@@ -172,10 +172,10 @@ def test_a_swapped_layer_is_trained_and_the_others_keep_their_moments(compile):
     model = tiny(compile=compile).learn(20)
     actor = model.policy.actor_critic.actor
     actor[-1] = nn.Linear(actor[-1].in_features, actor[-1].out_features)
-    before, variance = actor[-1].weight.clone(), model.optimizers.state_dict()["actor.variance.0.weight"].clone()
+    before, variance = actor[-1].weight.clone(), model.optimizers.state_dict()["actor.variance.1.weight"].clone()
     model.train(1)
     assert not torch.equal(actor[-1].weight, before)
-    assert (model.optimizers.state_dict()["actor.variance.0.weight"] >= 0.998 * variance).all()
+    assert (model.optimizers.state_dict()["actor.variance.1.weight"] >= 0.998 * variance).all()
 
 
 def test_a_layer_that_load_could_not_build_is_refused_but_a_subclass_may_have_it(tmp_path):
