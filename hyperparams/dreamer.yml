@@ -26,7 +26,7 @@ MountainCar-v0: # measured
 MountainCarContinuous-v0: &short # measured
   policy: MlpPolicy
   n_timesteps: 30000
-MiniGrid-DoorKey-5x5-v0: *short
+MiniGrid-DoorKey-5x5-v0: *short # measured
 popgym-RepeatPreviousEasy-v0: *short # measured
 
 LunarLander-v3:
