@@ -16,7 +16,7 @@ _SPACE: dict[str, FloatDistribution | IntDistribution] = {
     "one_minus_gae_lambda": FloatDistribution(0.01, 0.2, log=True),
     "horizon": IntDistribution(5, 20),
     "ent_coef": FloatDistribution(1e-5, 1e-2, log=True),
-    "reward_coef": FloatDistribution(1, 100, log=True),
+    "reward_coef": FloatDistribution(1, 1000, log=True),
     "kl_posterior_coef": FloatDistribution(0.03, 1, log=True),
 }
 
