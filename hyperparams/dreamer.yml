@@ -29,7 +29,7 @@ MountainCarContinuous-v0: &short # measured
 MiniGrid-DoorKey-5x5-v0: *short # measured
 popgym-RepeatPreviousEasy-v0: *short # measured
 
-LunarLander-v3:
+LunarLander-v3: # measured
   policy: MlpPolicy
   n_timesteps: 60000
 
