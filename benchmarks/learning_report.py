@@ -27,8 +27,6 @@ _BESIDE = {
     ("cheetah-run", "dmc"): "DreamerV3 283",
     ("cartpole-swingup", "dmc"): "DreamerV3 528",
     ("cartpole-swingup", "dmc-vision"): "Dreamer V1 326, DreamerV3 597",
-    ("finger-spin", "dmc"): "DreamerV3 766",
-    ("reacher-hard", "dmc"): "DreamerV3 768",
     ("LunarLander-v3", "MlpPolicy"): "DQN 154 at 100k (v2)",
     ("MountainCarContinuous-v0", "MlpPolicy"): "SAC 95 at 50k",
     ("MiniGrid-DoorKey-5x5-v0", "MlpPolicy"): "PPO 0.96 at 100k",

@@ -23,6 +23,7 @@ Acrobot-v1:
 MountainCar-v0: # measured
   policy: MlpPolicy
   n_timesteps: 10000
+
 MountainCarContinuous-v0: &short # measured
   policy: MlpPolicy
   n_timesteps: 30000
