@@ -24,9 +24,9 @@ from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.files.agent import checked_agent_file
 from sb3_dreamer.files.names import File
 from sb3_dreamer.learning.algorithm import SequenceAlgorithm
-from sb3_dreamer.replay.datasets import read_episodes, write_episodes
 from sb3_dreamer.replay.files import describe_spaces
 from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.replay.recorded.datasets import read_episodes, write_episodes
 from sb3_dreamer.replay.rewards import relabel
 from sb3_dreamer.spaces.observations import Entries
 

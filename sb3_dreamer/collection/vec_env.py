@@ -20,7 +20,6 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_dreamer.config.presets import Task
-from sb3_dreamer.envs.attributes import episode_steps
 from sb3_dreamer.envs.make import make_env
 from sb3_dreamer.envs.options import MOST_ENVS
 from sb3_dreamer.envs.wrappers import CheckedEnv
@@ -64,11 +63,11 @@ def as_vec_env(env: Any, monitor: bool = True) -> VecEnv:
 
 def describe_task(env: VecEnv) -> Task:
     """Gather what a preset may depend on."""
-    entries = subspaces(env.observation_space).values()
-    numbers = sum(math.prod(entry.shape) for entry in entries if not is_image(entry))
-    channels = sum(shape[-1] for shape in ObservationCodec(env.observation_space).image_shapes.values())
+    codec = ObservationCodec(env.observation_space)
+    groups, channels = codec.discrete_shapes.values(), sum(shape[-1] for shape in codec.image_shapes.values())
     boxes = [part.space for part in parts_of(env.action_space) if isinstance(part.space, gym.spaces.Box)]
-    return Task(numbers, channels, episode_steps(env), sum(math.prod(box.shape) for box in boxes))
+    variables, classes = sum(count for _, count in groups), sum(map(math.prod, groups))
+    return Task(codec.vector_size, variables, classes, channels, sum(math.prod(box.shape) for box in boxes))
 
 
 def transposed_keys(space: gym.Space, env: VecEnv | None) -> list[Hashable]:

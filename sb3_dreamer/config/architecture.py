@@ -60,6 +60,7 @@ class Architecture(Checked):
     ensemble_target: Literal["stochastic", "recurrent"] = "stochastic"
     latent_components: Annotated[int, Number(1, 1000, whole=True)] = 4
     latent_velocity: bool = False
+    discrete_sensors: bool = False
     step_features: bool = False
     terminal_rewards: bool = False
     largest_image_side: Annotated[int, Number(1, 4096, whole=True)] = 4096

@@ -11,9 +11,10 @@ from sb3_dreamer.config.settings import Settings
 class Task(NamedTuple):
     """All that a preset may know of an env."""
 
-    numbers: int  # in an observation, images aside, counting each discrete variable as one
+    numbers: int  # in an observation's Box entries, images aside
+    discrete_variables: int  # in its other entries
+    classes: int  # of all those variables together
     image_channels: int  # of all its images together
-    episode_steps: int | None  # the time limit, if the env states one
     continuous_actions: int
 
 
@@ -237,7 +238,8 @@ _V3 = Preset(
     replay=dict(online_queue=True, store_latents=True),
 )
 
-_MOST_DIRECT_SENSORS = 120
+_MOST_DIRECT_SENSORS, _MOST_DIRECT_CLASSES = 120, 256
+_LEAST_CODE_FOR_CLASSES = 24
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_PICTURES: dict[str, Any] = dict(
@@ -253,7 +255,11 @@ _FOR_PICTURES: dict[str, Any] = dict(
 def _fitted(preset: Preset, task: Task) -> Preset:
     """Give the latent room for every sensor and a learned code beside them, or for a code alone if there are many."""
     sensors, code_size = task.numbers + _MOMENTS_PER_CHANNEL * task.image_channels, 5
-    is_direct = sensors <= _MOST_DIRECT_SENSORS
+    is_direct = sensors + task.discrete_variables <= _MOST_DIRECT_SENSORS
+    if is_direct and task.classes <= _MOST_DIRECT_CLASSES:
+        preset = preset.but(architecture=dict(discrete_sensors=True))
+    else:
+        sensors += max(task.discrete_variables, _LEAST_CODE_FOR_CLASSES)
     if task.continuous_actions == 1:  # with more, the wider noise of the plain Gaussian finds good behaviour sooner
         preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"))
     if not task.continuous_actions:  # no gradient passes through these rollouts, so long ones are cheap and sound

@@ -166,8 +166,7 @@ class Imagination:
             value = (value - reward) / discount.clamp(min=_SMALLEST_DISCOUNT)
         if (rewards := model.preprocessor.rewards) is not None:
             # The critic sums rewards less their centre, so the centre is owed once for each step to come.
-            holds_only_novelty = rewards.rows_seen and not rewards.scale  # all rewards have been equal
-            value = (0 if holds_only_novelty else rewards.divisor) * value.double()
+            value = (0 if rewards.all_equal else rewards.divisor) * value.double()  # then it holds only novelty
             if rewards.center:
                 value += rewards.center * self._discounted_steps(state, int(rewards.terminal_step))
         return self.units.return_to_env(value)
@@ -178,7 +177,7 @@ class Imagination:
         """Predict the observation (B, ...), or raise if there is no decoder. Classes are drawn if latents are."""
         prediction = self.policy.world_model.decode(state)
         if self._generator is not None:
-            for name in self.policy.observations.discrete_shapes:  # the Gumbel-max trick
+            for name in self.policy.world_model.encoder.learned_groups:  # the Gumbel-max trick
                 prediction[name] -= torch.empty_like(prediction[name]).exponential_(generator=self._generator).log()
         return self.units.observation_to_env(prediction)
 

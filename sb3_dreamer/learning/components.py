@@ -13,7 +13,7 @@ from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.maths.novelty import novelty
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
-from sb3_dreamer.models.layers import frozen
+from sb3_dreamer.models.blocks.layers import frozen
 from sb3_dreamer.models.mask_head import MaskHead
 from sb3_dreamer.models.plan2explore import Plan2Explore
 from sb3_dreamer.models.user_modules import auxiliary_losses
@@ -167,8 +167,7 @@ class BehaviorLearning(Component):
         if not coef or rewards is None:
             return task_reward
         seen = forward.replayed.states.stochastic[::_ROWS_BETWEEN_SEEN].detach().flatten(0, 1)
-        is_flat = (rewards.scale == 0).float()
-        return task_reward + coef * is_flat * novelty(rollout.features[..., -seen.shape[-1] :], seen)
+        return task_reward + coef * rewards.all_equal * novelty(rollout.features[..., -seen.shape[-1] :], seen)
 
     def _prefixed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {self.prefix + name: value for name, value in values.items()}
@@ -206,11 +205,7 @@ class ReplayCritic(Component):
         return settings.behavior.replay_critic_coef > 0
 
     def terms(self, forward: Forward, noise: None) -> Terms:
-        (batch, _, states), imagined, settings = (
-            forward.replayed,
-            forward.results["behavior"],
-            forward.settings.behavior,
-        )
+        (batch, states), imagined, settings = forward.replayed, forward.results["behavior"], forward.settings.behavior
         errors = self._agent.replay_errors(
             states.features, batch, imagined.starts, imagined.returns.of_starts, settings
         )

@@ -13,8 +13,8 @@ from sb3_dreamer.maths import action_distributions as distributions
 from sb3_dreamer.maths.mixed_actions import Mixed
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.returns import Targets, imagined_targets, percentiles, replayed_returns
+from sb3_dreamer.models.blocks.layers import LayerFactory, Without, frozen
 from sb3_dreamer.models.heads import SCALAR_HEADS
-from sb3_dreamer.models.layers import LayerFactory, Without, frozen
 from sb3_dreamer.models.rssm import RSSM
 from sb3_dreamer.spaces.actions import ActionCodec, CompositeActions, DiscreteActions
 

@@ -10,15 +10,15 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.maths.redundancy import redundancy
-from sb3_dreamer.models.convolutions import CONV_FAMILIES
+from sb3_dreamer.models.blocks.convolutions import CONV_FAMILIES
+from sb3_dreamer.models.blocks.layers import LayerFactory
 from sb3_dreamer.models.encoders import Encoder
-from sb3_dreamer.models.layers import LayerFactory
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 
 class Decoder(nn.Module):
-    """The encoder's mirror image. Sensors that the state holds as they are need no network, and have no loss."""
+    """The encoder's mirror image. What the state holds as it is needs no network, and has no loss."""
 
     loss_name = "reconstruction"
 
@@ -30,10 +30,10 @@ class Decoder(nn.Module):
         feature_size: int,
     ) -> None:
         super().__init__()
-        self.discrete_names = list(codec.discrete_shapes)
+        self.held_groups, self.learned_groups = encoder.held_groups, encoder.learned_groups
         self.sensors = min(encoder.sensors, codec.vector_size)
         vector = {VECTOR: (codec.vector_size,)} if codec.vector_size > self.sensors else {}
-        self.flat_shapes = {**vector, **codec.discrete_shapes}
+        self.flat_shapes = {**vector, **self.learned_groups}
         self.flat_sizes = [math.prod(shape) for shape in self.flat_shapes.values()]
         self.image_shapes = encoder.image_shapes
         self.mlp = None
@@ -46,8 +46,14 @@ class Decoder(nn.Module):
         )
 
     def forward(self, state: State) -> Observation:
-        """Predict the scaled observation, with logits for its discrete entries."""
-        return self._predict(state) | ({VECTOR: state.stochastic[..., : self.sensors]} if self.sensors else {})
+        """Predict the scaled observation, with logits or one-hots for its discrete entries."""
+        sizes = [math.prod(shape) for shape in self.held_groups.values()]
+        numbers, *one_hots = state.stochastic.split([state.stochastic.shape[-1] - sum(sizes), *sizes], -1)
+        held = {
+            name: each.unflatten(-1, self.held_groups[name])
+            for name, each in zip(self.held_groups, one_hots, strict=True)
+        }
+        return self._predict(state) | held | ({VECTOR: numbers[..., : self.sensors]} if self.sensors else {})
 
     def _predict(self, state: State) -> Observation:
         predictions = {}
@@ -65,7 +71,7 @@ class Decoder(nn.Module):
         """Sum the squared errors and cross-entropies of each observation, giving (...)."""
         errors = [
             -prediction.log_softmax(-2) * scaled[name]
-            if name in self.discrete_names
+            if name in self.learned_groups
             else F.mse_loss(prediction, scaled[name], reduction="none")
             for name, prediction in self._predict(state).items()
         ]

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
-from sb3_dreamer.models.convolutions import CONV_FAMILIES
-from sb3_dreamer.models.layers import LayerFactory
-from sb3_dreamer.models.pictures import Moments, moment_count, shrunk
+from sb3_dreamer.models.blocks.convolutions import CONV_FAMILIES
+from sb3_dreamer.models.blocks.layers import LayerFactory
+from sb3_dreamer.models.blocks.pictures import Moments, moment_count, shrunk
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 
@@ -19,8 +19,12 @@ class Encoder(nn.Module):
 
     def __init__(self, architecture: Architecture, codec: ObservationCodec) -> None:
         super().__init__()
-        self.discrete_names = list(codec.discrete_shapes)
-        flat_size = codec.vector_size + sum(map(math.prod, codec.discrete_shapes.values()))
+        is_direct = architecture.latent == "mixture" and architecture.discrete_sensors
+        # The shapes of the discrete entries that the embedding ends with, as they are, and of those that it encodes.
+        self.held_groups, self.learned_groups = (
+            (codec.discrete_shapes, {}) if is_direct else ({}, codec.discrete_shapes)
+        )
+        flat_size = codec.vector_size + sum(map(math.prod, self.learned_groups.values()))
         layers = LayerFactory(architecture)
         self.mlp = layers.hidden(flat_size, architecture.width, architecture.encoder_layers) if flat_size else None
         self.image_shapes = {name: shrunk(architecture, shape) for name, shape in codec.image_shapes.items()}
@@ -34,6 +38,7 @@ class Encoder(nn.Module):
         self.sensors = codec.vector_size + moments if has_room else 0  # that the embedding begins with, as they are
         self.size = (self.sensors or moments) + architecture.width * bool(flat_size)
         self.size += sum(family.embedding_size for family in families.values())
+        self.size += sum(map(math.prod, self.held_groups.values()))
 
     def forward(self, scaled: Observation) -> Tensor:
         """Embed a preprocessed observation as (..., size)."""
@@ -41,11 +46,11 @@ class Encoder(nn.Module):
         parts += [moments(scaled[name]) for name, moments in self.moments.items()]
         if self.mlp is not None:
             flat = [scaled[VECTOR]] if VECTOR in scaled else []
-            parts.append(self.mlp(torch.cat(flat + [scaled[name].flatten(-2) for name in self.discrete_names], -1)))
+            parts.append(self.mlp(torch.cat(flat + [scaled[name].flatten(-2) for name in self.learned_groups], -1)))
         for name, conv in self.convs.items():
             *leading, height, width, _ = scaled[name].shape
             images = scaled[name].flatten(0, -4).movedim(-1, 1)
             if (canvas := self.canvases[name]) != (height, width):
                 images = F.pad(images, (0, canvas[1] - width, 0, canvas[0] - height))
             parts.append(conv(images).movedim(1, -1).reshape(*leading, -1))
-        return torch.cat(parts, -1)
+        return torch.cat(parts + [scaled[name].flatten(-2) for name in self.held_groups], -1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.transforms import TWOHOT_BINS, symexp, symlog, twohot_bins, twohot_loss, twohot_mean
-from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.models.blocks.layers import LayerFactory
 
 _LARGEST_PULL = 0.25  # of one target on the usual value; standardised rewards have a spread of 1
 _PRIOR_ROWS = 300.0  # the rows at which the ridge has weight 1
@@ -61,8 +61,12 @@ class SymlogHead(GaussianHead):
         return super().loss(output, *map(symlog, targets))
 
 
+def _squared(output: Tensor) -> Tensor:
+    return output * (1 + output.abs())
+
+
 def _relative_errors(output: Tensor, targets: Sequence[Tensor]) -> Tensor:
-    errors = output * (1 + output.abs()) - torch.stack(list(targets), -1)
+    errors = _squared(output) - torch.stack(list(targets), -1)
     return 0.5 * (errors / (1 + 2 * output.detach().abs())).square().sum(-1)
 
 
@@ -75,7 +79,7 @@ class SquareHead(GaussianHead):
     """
 
     def mean(self, output: Tensor) -> Tensor:
-        return (output * (1 + output.abs())).squeeze(-1)
+        return _squared(output).squeeze(-1)
 
     def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
         return _relative_errors(output, targets)

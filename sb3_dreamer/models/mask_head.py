@@ -8,7 +8,7 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.models.blocks.layers import LayerFactory
 
 _PRIOR_LOGIT = 2.0  # until it has seen masks, the head allows nearly everything
 

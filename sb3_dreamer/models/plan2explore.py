@@ -10,7 +10,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import ExplorationSettings
 from sb3_dreamer.maths.records import Batch, State
 from sb3_dreamer.models.actor_critic import ActorCritic, Rollout
-from sb3_dreamer.models.layers import LayerFactory, frozen
+from sb3_dreamer.models.blocks.layers import LayerFactory, frozen
 from sb3_dreamer.models.rssm import RSSM
 from sb3_dreamer.spaces.actions import ActionCodec
 

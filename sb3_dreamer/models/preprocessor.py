@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.maths.transforms import restore_tails, squash_tails, symexp, symlog
-from sb3_dreamer.models.pictures import PictureScaler
+from sb3_dreamer.models.blocks.pictures import PictureScaler
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 _LINEAR_RANGE = 5.0  # standard deviations, beyond which a spike grows only by its logarithm
@@ -55,6 +55,11 @@ class RewardStandardizer(Standardizer):
         super().__init__(())
         for name in ("terminal_step", "runs_away"):
             self.register_buffer(name, torch.zeros_like(self.center))
+
+    @property
+    def all_equal(self) -> Tensor:
+        """Whether there have been rewards, and all the same."""
+        return (self.rows_seen > 0) & (self.scale == 0)
 
 
 class Preprocessor(nn.Module):

@@ -6,14 +6,24 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.maths.latents import CategoricalLatent, GaussianLatent, Mixture, MixtureLatent
+from sb3_dreamer.maths.latents import CategoricalLatent, GaussianLatent
+from sb3_dreamer.maths.mixture import Mixture, MixtureLatent
 from sb3_dreamer.maths.records import Metrics, State
-from sb3_dreamer.models.cells import CELLS, Cell
-from sb3_dreamer.models.layers import LayerFactory
+from sb3_dreamer.models.blocks.cells import CELLS, Cell
+from sb3_dreamer.models.blocks.layers import LayerFactory
 
 _CHANGE_RATE, _SMALLEST_CHANGE = 0.005, 0.01
+
+
+class Embedding(NamedTuple):
+    """The layout of an encoder's output."""
+
+    size: int
+    sensors: int = 0  # the observed numbers that it begins with
+    groups: tuple[tuple[int, int], ...] = ()  # the observed one-hots (classes, variables) that it ends with
 
 
 class Filtered(NamedTuple):
@@ -38,7 +48,6 @@ class RSSM(nn.Module, ABC):
         self.recurrent_size = self.cell_size + beside_cell
         self.feature_size = self.recurrent_size + self.latent.size
         self.for_outcomes = range(0)  # the features that the actor and the critic do not read
-        self.packed_size = self.recurrent_size + self.latent.variables
         self.cell: Cell = CELLS[architecture.cell](
             LayerFactory(architecture), self.cell_size, self.latent.size, action_size, architecture.rssm_width
         )
@@ -75,14 +84,20 @@ class RSSM(nn.Module, ABC):
     def follow_changes(self, states: State, is_first: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
         """Move any running statistics towards those of replayed (T, B) states. ``pool`` joins all ranks' shares."""
 
+    @property
+    def packed_size(self) -> int:
+        """The numbers in a packed state."""
+        return self.recurrent_size - len(self.for_outcomes) + self.latent.variables
+
     def pack(self, state: State) -> Tensor:
-        """Shrink states to (..., packed_size) for replay to store."""
-        return torch.cat([state.recurrent, self.latent.compress(state.stochastic)], -1).detach()
+        """Shrink states to (..., packed_size) for replay to store. No later state depends on ``for_outcomes``."""
+        recurrent = state.recurrent[..., : self.recurrent_size - len(self.for_outcomes)]
+        return torch.cat([recurrent, self.latent.compress(state.stochastic)], -1).detach()
 
     def unpack(self, packed: Tensor) -> State:
-        """Undo :meth:`pack`."""
-        recurrent, compressed = packed.split([self.recurrent_size, self.latent.variables], -1)
-        return State(recurrent, self.latent.expand(compressed))
+        """Undo :meth:`pack`, with zeros for what it left out."""
+        recurrent, compressed = packed.tensor_split([-self.latent.variables], -1)
+        return State(F.pad(recurrent, (0, len(self.for_outcomes))), self.latent.expand(compressed))
 
     def _prepare(self, action: Tensor, is_first: Tensor) -> tuple[Tensor, Tensor]:
         """Compute the inputs of :meth:`_advance`, for one step or for many at once."""
@@ -98,7 +113,7 @@ class SampledRSSM(RSSM):
 
     latent: GaussianLatent | CategoricalLatent
 
-    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int, sensors: int = 0) -> None:
+    def __init__(self, architecture: Architecture, embedding: Embedding, action_size: int) -> None:
         self.latent = (
             GaussianLatent(architecture.latent_size, architecture.latent_std)
             if architecture.latent == "gaussian"
@@ -108,8 +123,8 @@ class SampledRSSM(RSSM):
         layers, size, width = LayerFactory(architecture), architecture.recurrent_size, architecture.rssm_width
         self.prior_net = layers.mlp(size, width, architecture.prior_layers, self.latent.input_size)
         # The posterior's first layer maps [h, embedding]. It is split so that the second half can leave the scan.
-        self.from_recurrent = layers.linear(size, width, bias=False, fan_in=size + embedding_size)
-        self.from_embedding = layers.linear(embedding_size, width, fan_in=size + embedding_size)
+        self.from_recurrent = layers.linear(size, width, bias=False, fan_in=size + embedding.size)
+        self.from_embedding = layers.linear(embedding.size, width, fan_in=size + embedding.size)
         self.posterior_net = nn.Sequential(*layers.activation(width), layers.linear(width, self.latent.input_size))
 
     def prior(self, recurrent: Tensor) -> Tensor:
@@ -150,7 +165,8 @@ class MixtureRSSM(RSSM):
     """The recipes' model. z stands for the present observation alone, and h for all that came before it.
 
     So z is as good at an episode's first step as at any other. If the embedding begins with ``sensors``, z does too:
-    no learned code is as exact as they are, or stays the same as the weights change. The rest of z is learned.
+    no learned code is as exact as they are, or stays the same as the weights change. The rest of z is learned,
+    but for any one-hots that the embedding ends with. In place of their change, h holds their last value.
 
     With ``latent_velocity``, h ends with the last change of z. A picture shows no speeds, and a cell is slow to learn
     to subtract one code from the next.
@@ -160,23 +176,26 @@ class MixtureRSSM(RSSM):
     """
 
     latent: MixtureLatent
-    change_size: Tensor  # (Z,), the running root mean square of each sensor's change in one step, and 1 for the rest
+    change_size: Tensor  # (V,), the running root mean square of each sensor's change in one step, and 1 for the rest
     changes_seen: Tensor
 
-    def __init__(self, architecture: Architecture, embedding_size: int, action_size: int, sensors: int) -> None:
-        self.latent = MixtureLatent(architecture.latent_size, architecture.latent_components)
+    def __init__(self, architecture: Architecture, embedding: Embedding, action_size: int) -> None:
+        self.latent = MixtureLatent(architecture.latent_size, architecture.latent_components, embedding.groups)
+        self.sensors, numbers = embedding.sensors, self.latent.numbers
+        classes = self.latent.size - numbers
+        self._embedding_parts = [self.sensors, embedding.size - self.sensors - classes, classes]
         self._keeps_action = architecture.step_features
         self._keeps_change = architecture.latent_velocity or architecture.step_features
         beside_cell = self.latent.size * self._keeps_change + action_size * self._keeps_action
         super().__init__(architecture, action_size, beside_cell)
-        self.for_outcomes = range(self.cell_size + self.latent.size * architecture.latent_velocity, self.recurrent_size)
-        layers, width, self.sensors = LayerFactory(architecture), architecture.rssm_width, sensors
+        self.for_outcomes = range(self.cell_size + numbers * architecture.latent_velocity, self.recurrent_size)
+        layers, width = LayerFactory(architecture), architecture.rssm_width
         inputs = self.feature_size - len(self.for_outcomes) + action_size
         self.prior_net = layers.mlp(inputs, width, architecture.prior_layers, self.latent.input_size, scale=0.1)
         # Beside sensors the code starts small, or the heads would learn rewards by heart from its random numbers.
-        scale = 0.1 if sensors else 1.0
-        self.posterior_net = layers.linear(embedding_size - sensors, self.latent.size - sensors, scale=scale)
-        self.register_buffer("change_size", torch.ones(self.latent.size))
+        learned, scale = self._embedding_parts[1], 0.1 if self.sensors else 1.0
+        self.posterior_net = layers.linear(learned, numbers - self.sensors, scale=scale) if learned else None
+        self.register_buffer("change_size", torch.ones(numbers))
         self.register_buffer("changes_seen", torch.zeros(()))
 
     def prior(self, memory: Tensor, previous: State, action: Tensor) -> Mixture:
@@ -207,7 +226,7 @@ class MixtureRSSM(RSSM):
         states = self._state(memory, torch.cat([state.stochastic[None], codes[:-1]]), action, codes, keep)
         # Row 0 follows a stored state, which older weights made. An episode's first row follows nothing.
         prior, follows = self.prior(memory[1:], State(*(part[:-1] for part in states)), action[1:]), ~is_first[1:]
-        fixed_prior = Mixture(*(part.detach() for part in prior))
+        fixed_prior = prior.detach()
         kl_prior = follows * latent.surprise(codes[1:].detach(), prior)
         kl_posterior = follows * latent.surprise(codes[1:], fixed_prior)
         # Without this noise the codes would shrink until any prediction of them was right.
@@ -235,13 +254,16 @@ class MixtureRSSM(RSSM):
             return State(memory, code)
         if keep is not None:  # an all-zero state has seen nothing to take a change from
             keep = keep & (previous.abs().sum(-1, keepdim=True) > 0)
-        change = (code - previous) / self.change_size
-        step = [change, action] if self._keeps_action else [change]
+        (numbers, _), (before, one_hots) = self.latent.split(code), self.latent.split(previous)
+        step = [(numbers - before) / self.change_size, *(each.flatten(-2) for each in one_hots)]
+        step += [action] * self._keeps_action
         return State(torch.cat([memory, *(part if keep is None else part.where(keep, 0) for part in step)], -1), code)
 
     def _code(self, embedding: Tensor) -> Tensor:
-        sensors, rest = embedding.tensor_split([self.sensors], -1)
-        return torch.cat([sensors.float(), self.posterior_net(rest).float()], -1)
+        sensors, rest, one_hots = embedding.float().split(self._embedding_parts, -1)
+        if self.posterior_net is None:  # the observation is all discrete
+            return F.pad(one_hots, (self.latent.numbers, 0))
+        return torch.cat([part for part in (sensors, self.posterior_net(rest).float(), one_hots) if part.shape[-1]], -1)
 
 
 RSSMS: dict[str, type[SampledRSSM | MixtureRSSM]] = {

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.maths.records import Batch, Loss, Losses, Observation
-from sb3_dreamer.models.layers import LayerFactory
-from sb3_dreamer.models.pictures import shrunk
+from sb3_dreamer.models.blocks.layers import LayerFactory
+from sb3_dreamer.models.blocks.pictures import shrunk
 from sb3_dreamer.spaces.observations import ObservationCodec
 
 
@@ -30,6 +30,8 @@ class ExtractorEncoder(nn.Module):
                 f"{type(self.extractor).__name__} has no features_dim. Derive features_extractor_class from "
                 "stable_baselines3.common.torch_layers.BaseFeaturesExtractor."
             )
+        self.held_groups: dict[str, tuple[int, int]] = {}
+        self.learned_groups = codec.discrete_shapes
         self.image_shapes = {name: shrunk(architecture, shape) for name, shape in codec.image_shapes.items()}
         self._codec, self._features, self.size = codec, int(features), architecture.width
         # Features come on any scale, and those of a frozen network need something that learns after them.

@@ -8,12 +8,12 @@ from torch.nn import functional as F
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import WorldModelSettings
 from sb3_dreamer.maths.records import Batch, Loss, Losses, Metrics, Observation, State
+from sb3_dreamer.models.blocks.layers import LayerFactory
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead
-from sb3_dreamer.models.layers import LayerFactory
 from sb3_dreamer.models.preprocessor import Preprocessor
-from sb3_dreamer.models.rssm import RSSM, RSSMS
+from sb3_dreamer.models.rssm import RSSM, RSSMS, Embedding
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import ObservationCodec
 
@@ -22,7 +22,6 @@ class Replayed(NamedTuple):
     """A batch as the world model has seen it."""
 
     batch: Batch  # with observations and rewards in the networks' units
-    embedding: Tensor  # (T, B, ...)
     states: State  # (T, B, ...)
 
 
@@ -34,7 +33,8 @@ class WorldModel(nn.Module):
         self.preprocessor = Preprocessor(architecture, codec)
         encoder = Encoder if architecture.features_extractor_class is None else ExtractorEncoder
         self.encoder: Encoder | ExtractorEncoder = encoder(architecture, codec)
-        self.rssm: RSSM = RSSMS[architecture.latent](architecture, self.encoder.size, action_size, self.encoder.sensors)
+        embedding = Embedding(self.encoder.size, self.encoder.sensors, tuple(self.encoder.held_groups.values()))
+        self.rssm: RSSM = RSSMS[architecture.latent](architecture, embedding, action_size)
         features = self.rssm.feature_size
         self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
         self._reward_cases = 1 + architecture.terminal_rewards  # if the episode goes on, and if it terminates
@@ -87,7 +87,7 @@ class WorldModel(nn.Module):
             "kl_posterior": floored(filtered.kl_posterior),
         }
         losses = {name: Loss(values, getattr(settings, f"{name}_coef")) for name, values in errors.items()}
-        replayed = Replayed(batch._replace(observation=scaled, reward=reward), embedding, filtered.states)
+        replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states)
         return replayed, losses, {"kl": filtered.kl_prior, **filtered.metrics}
 
     def _reward_errors(self, features: Tensor, reward: Tensor, is_terminal: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 import pytest
 
 from sb3_dreamer import make_env
-from sb3_dreamer.collection.vec_env import as_vec_env, describe_task
+from sb3_dreamer.collection.vec_env import as_vec_env
+from sb3_dreamer.envs.attributes import episode_steps
 from tests.tasks import Echo
 
 
@@ -18,5 +19,5 @@ from tests.tasks import Echo
         (Echo(), {}, None),
     ],
 )
-def test_a_preset_is_told_the_episodes_length_in_agent_steps(env, options, steps):
-    assert describe_task(as_vec_env(make_env(env, **options))).episode_steps == steps
+def test_an_episodes_length_is_counted_in_agent_steps(env, options, steps):
+    assert episode_steps(as_vec_env(make_env(env, **options))) == steps

@@ -137,6 +137,7 @@ CHOICES = {
     "weight_init": ["glorot", "fan_in"],
     "conv": ["unpadded", "strided", "pooled", "patches"],
     "latent_velocity": [False, True],
+    "discrete_sensors": [False, True],
     "step_features": [False, True],
     "terminal_rewards": [False, True],
     "image_moments": [0, 1],

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from sb3_dreamer import Dreamer
 from sb3_dreamer.config.resolve import resolve_architecture
-from sb3_dreamer.maths.latents import Mixture, MixtureLatent
+from sb3_dreamer.maths.mixture import Mixture, MixtureLatent
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from tests.helpers import perturb, rows, tiny, with_batch
@@ -96,7 +96,7 @@ def two_futures():
 
 
 def test_a_mixture_draws_each_future_at_its_rate_and_never_their_average():
-    latent, many = MixtureLatent(1, 2), Mixture(*(part.expand(4000, *part.shape) for part in two_futures()))
+    latent, many = MixtureLatent(1, 2), Mixture(*(part.expand(4000, *part.shape) for part in two_futures()[:5]))
     drawn = latent.sample(many, latent.noise((4000,), "cpu", None))
     assert drawn.round(decimals=4).unique().tolist() == [8, 12]
     assert (drawn > 10).float().mean() == pytest.approx(0.3, abs=0.03)
@@ -120,9 +120,9 @@ def test_the_state_holds_the_sensors_and_their_last_change_and_the_action_within
     step = torch.cat([stochastic.diff(dim=0) / 0.5, batch.action[1:]], -1)
     assert_close(recurrent[1:, :, 32:], step * ~batch.is_first[1:, :, None])
 
-    state = rssm.unpack(batch.context)
+    state, embedding = rssm.unpack(batch.context), learner.policy.world_model.encoder(replayed.batch.observation)
     for step in range(len(recurrent)):
-        state = rssm.observe_step(state, replayed.embedding[step], batch.action[step], batch.is_first[step], None)
+        state = rssm.observe_step(state, embedding[step], batch.action[step], batch.is_first[step], None)
     assert_close(state.recurrent, recurrent[-1])
     dreamt = rssm.imagine_step(state, batch.action[0], None)
     assert_close(dreamt.recurrent[:, 32:40], (dreamt.stochastic - state.stochastic) / 0.5)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from sb3_dreamer import DreamerPolicy
 from sb3_dreamer.config.resolve import resolve
 from sb3_dreamer.maths.records import State
-from sb3_dreamer.models.layers import TransposedConv, UpsampledConv
+from sb3_dreamer.models.blocks.layers import TransposedConv, UpsampledConv
 from tests.helpers import VERSIONS, perturb
 
 IMAGE = spaces.Box(0, 255, (3, 64, 64), np.uint8)

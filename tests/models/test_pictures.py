@@ -5,7 +5,7 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from sb3_dreamer.config.resolve import resolve_architecture
-from sb3_dreamer.models.pictures import Moments, PictureScaler
+from sb3_dreamer.models.blocks.pictures import Moments, PictureScaler
 from tests.helpers import tiny
 from tests.tasks import AnySpaces
 

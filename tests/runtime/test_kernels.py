@@ -61,6 +61,7 @@ ELEMENTWISE = {
     "squared error": lambda a, b: F.mse_loss(a, b.detach().expand_as(a), reduction="none"),
     "cross-entropy": lambda a, b: F.binary_cross_entropy_with_logits(a, (a < b).float(), reduction="none"),
     "joining": lambda a, b: torch.cat([a[..., ::2], b.expand_as(a), a], -1) * torch.stack([a, a], 1)[:, 1, :, :1],
+    "padding": lambda a, b: F.pad((a + b).detach(), (2, 0)) + F.pad(a.detach(), (1, 1), value=3),
     "in place": lambda a, b: (a + 0).mul_(b.detach()).add_(1).div_(3),
 }
 
@@ -102,6 +103,7 @@ REDUCTIONS = {
     "sum": lambda x, axis: x.sum(axis) + x.sum() + x.sum((0, 2), keepdim=True).mean(),
     "count": lambda x, axis: (x > 0).sum(axis),
     "mean": lambda x, axis: x.mean(axis, keepdim=True),
+    "largest": lambda x, axis: x.amax(axis) + x.amax(axis, keepdim=True).sum(),
     "softmax": lambda x, axis: (30 * x).softmax(axis),
     "log_softmax": lambda x, axis: x.log_softmax(axis),
     "logsumexp": lambda x, axis: x.logsumexp(axis),

@@ -118,6 +118,13 @@ def _cat(tape: Tape, result: Tensor, parts: list[Tensor], axis: int) -> None:
         tape.apply("identity", place, part)
 
 
+@_lowers("constant_pad_nd")
+def _pad(tape: Tape, result: Tensor, x: Tensor, padding: list[int], value: float) -> None:
+    _require(len(padding) == 2 and min(padding) >= 0)
+    tape.apply("identity", result, value)
+    tape.apply("identity", result.narrow(-1, padding[0], x.shape[-1]), x)
+
+
 @_lowers("stack")
 def _stack(tape: Tape, result: Tensor, parts: list[Tensor], axis: int) -> None:
     for place, part in zip(result.unbind(axis), parts, strict=True):
@@ -174,6 +181,12 @@ def _reduced(tape: Tape, kernel: str, result: Tensor | None, x: Tensor, axes: Se
 def _sum(tape: Tape, result: Tensor, x: Tensor, axes: Any, *_: Any) -> None:
     _require(x.is_floating_point() or x.numel() < 2**16)  # counts must stay exact in float32
     _reduced(tape, "sum", result, x, axes if isinstance(axes, list | tuple) else None)
+
+
+@_lowers("amax")
+def _largest(tape: Tape, result: Tensor, x: Tensor, axes: list[int], *_: Any) -> None:
+    _require(x.dtype == torch.float32)
+    _reduced(tape, "largest", result, x, axes)
 
 
 @_lowers("mean")

@@ -59,6 +59,7 @@ Pendulum-v1:
     critic_head: square
     critic_layers: 2
     decoder_layers: 1
+    discrete_sensors: true
     encoder_layers: 1
     ensemble_layers: 2
     ensemble_size: 10
@@ -101,7 +102,7 @@ Pendulum-v1:
     storage: auto
     store_latents: true
   replay_critic_coef: 0.0
-  reward_coef: 1.3969644859436152
+  reward_coef: 300.0
   reward_transform: none
   saturation_coef: 0.0005
   scale_returns: true

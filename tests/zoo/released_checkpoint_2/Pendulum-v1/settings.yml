@@ -69,6 +69,7 @@ Pendulum-v1:
     critic_head: square
     critic_layers: 2
     decoder_layers: 1
+    discrete_sensors: true
     encoder_layers: 1
     ensemble_layers: 2
     ensemble_size: 10

@@ -8,8 +8,8 @@ import numpy as np
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.replay.episodes import Episode
-from sb3_dreamer.replay.sources import episodes_in
+from sb3_dreamer.replay.recorded.episodes import Episode
+from sb3_dreamer.replay.recorded.sources import episodes_in
 from sb3_dreamer.replay.storage import Contents
 
 _FEWEST_SEQUENCES_DEALT = 16  # to a stream at a time: rows in a stream shorter than one sequence are never sampled

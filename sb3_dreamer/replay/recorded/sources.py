@@ -13,8 +13,8 @@ from gymnasium import spaces
 
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
-from sb3_dreamer.replay.episodes import KEYS, Episode, checked_episode, episode_rows, is_flat, split_flat
 from sb3_dreamer.replay.files import describe_spaces, read_replay
+from sb3_dreamer.replay.recorded.episodes import KEYS, Episode, checked_episode, episode_rows, is_flat, split_flat
 from sb3_dreamer.replay.schema import observation_columns
 from sb3_dreamer.replay.storage import Streams
 from sb3_dreamer.spaces.images import is_image, shape_before_transposing

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import BLOCKS, Architecture
 from sb3_dreamer.maths.records import State
-from sb3_dreamer.models.layers import LayerFactory, TransposedConv, UpsampledConv
+from sb3_dreamer.models.blocks.layers import LayerFactory, TransposedConv, UpsampledConv
 
 
 class ConvFamily(ABC):

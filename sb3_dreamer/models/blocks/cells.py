@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import BLOCKS
-from sb3_dreamer.models.layers import LayerFactory, LayerNorm
+from sb3_dreamer.models.blocks.layers import LayerFactory, LayerNorm
 
 
 def _tanh(x: Tensor) -> Tensor:

@@ -1,0 +1,139 @@
+"""The recipes' latent, which an observation fixes exactly, and whose next value is predicted as a mixture.
+
+z holds V numbers, and then C one-hot classes of any discrete variables. No sampling noise enters it while observing, so
+none drowns what the state remembers. In imagination the M components stand for a random env's distinct futures.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from sb3_dreamer.maths import categorical
+from sb3_dreamer.maths.latents import MIN_STD, UNIT_GAUSSIAN_ENTROPY
+
+
+class Mixture(NamedTuple):
+    """In each component the numbers are Gaussian over (z - origin) / unit, and the discrete variables independent."""
+
+    log_weights: Tensor  # (..., M)
+    means: Tensor  # (..., M, V)
+    std: Tensor  # (..., V), the same in all components
+    origin: Tensor  # (..., V)
+    unit: Tensor  # (V,)
+    logits: tuple[Tensor, ...] = ()  # (..., M, classes, variables) for each group of discrete variables
+
+    def detach(self) -> "Mixture":
+        """Give the same distribution as a constant."""
+        *parts, logits = self
+        return Mixture._make([*(part.detach() for part in parts), tuple(group.detach() for group in logits)])
+
+
+@dataclass(frozen=True)
+class MixtureLatent:
+    """Reads, samples and scores a :class:`Mixture`. It holds no tensors."""
+
+    numbers: int
+    components: int
+    groups: tuple[tuple[int, int], ...] = ()  # of discrete variables: (classes, variables)
+
+    @property
+    def size(self) -> int:
+        """Z."""
+        return self.numbers + sum(map(math.prod, self.groups))
+
+    @property
+    def variables(self) -> int:
+        """The numbers and the discrete variables."""
+        return self.numbers + sum(variables for _, variables in self.groups)
+
+    @property
+    def input_size(self) -> int:
+        """The width of the layer that describes the distribution."""
+        return sum(self._output_sizes)
+
+    @property
+    def _output_sizes(self) -> list[int]:
+        of_groups = [((1 + self.components) * classes + 1) * variables for classes, variables in self.groups]
+        return [self.numbers] * 3 + [self.components * self.numbers, self.components, *of_groups]
+
+    def split(self, stochastic: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Cut z (..., Z) into its numbers (..., V) and each group's one-hots (..., classes, variables)."""
+        if not self.groups:
+            return stochastic, []
+        numbers, *flat = stochastic.split([self.numbers, *map(math.prod, self.groups)], -1)
+        return numbers, [each.unflatten(-1, shape) for each, shape in zip(flat, self.groups, strict=True)]
+
+    def parameters(self, output: Tensor, previous: Tensor, unit: Tensor) -> Mixture:
+        """Read a layer's output (..., input_size) as a change to the ``previous`` z, its numbers' in ``unit`` (V,)."""
+        forget, change, raw_std, offsets, weights, *of_groups = output.float().split(self._output_sizes, -1)
+        origin, one_hots = self.split(previous)
+        # The components share most of their mean and logits, so one that has no weight yet stays near the data.
+        shared = torch.addcmul(change, (forget - 2).sigmoid(), origin, value=-1)
+        means = shared.unsqueeze(-2) + offsets.unflatten(-1, (self.components, self.numbers))
+        logits = tuple(self._logits(*pair) for pair in zip(of_groups, one_hots, strict=True))
+        return Mixture(weights.log_softmax(-1), means, F.softplus(raw_std - 1), origin, unit, logits)
+
+    def _logits(self, output: Tensor, previous: Tensor) -> Tensor:
+        classes, variables = previous.shape[-2:]
+        stay, shared, offsets = output.unflatten(-1, (-1, variables)).tensor_split([1, 1 + classes], -2)
+        return torch.addcmul(shared, stay, previous).unsqueeze(-3) + offsets.unflatten(-2, (self.components, classes))
+
+    def noise(self, shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
+        """Draw V normal numbers, and uniform ones for the component and for each discrete variable."""
+        normal = torch.randn(*shape, self.numbers, device=device, generator=generator)
+        uniform = torch.rand(*shape, 1 + self.variables - self.numbers, device=device, generator=generator)
+        return torch.cat([normal, uniform], -1)
+
+    def sample(self, mixture: Mixture, noise: Tensor | None) -> Tensor:
+        """Draw z (..., Z), or take the likeliest component's mode if ``noise`` is ``None``."""
+        sizes = [self.numbers, 1, *(variables for _, variables in self.groups)]
+        normal, uniform, *of_groups = [None] * len(sizes) if noise is None else noise.split(sizes, -1)
+        choice = categorical.sample(mixture.log_weights.exp().unsqueeze(-1), uniform).unsqueeze(-1)
+        mean = (choice * mixture.means).sum(-2)
+        change = mean if normal is None else torch.addcmul(mean, mixture.std, normal)
+        one_hots = [
+            categorical.sample((choice.unsqueeze(-1) * logits).sum(-3).softmax(-2), its_noise)
+            for logits, its_noise in zip(mixture.logits, of_groups, strict=True)
+        ]
+        return _joined(torch.addcmul(mixture.origin, mixture.unit, change), one_hots)
+
+    def blurred(self, stochastic: Tensor, noise: Tensor) -> Tensor:
+        """Add noise to the numbers, at the resolution that :meth:`surprise` works at."""
+        numbers, one_hots = self.split(stochastic)
+        return _joined(numbers + MIN_STD * noise[..., : self.numbers], [each.flatten(-2) for each in one_hots])
+
+    def surprise(self, stochastic: Tensor, mixture: Mixture) -> Tensor:
+        """-ln p(z) (...) at a resolution of 0.1 units, shifted so that a sure and right prediction scores 0."""
+        numbers, one_hots = self.split(stochastic)
+        variance = mixture.std.square() + MIN_STD**2
+        change = (numbers - mixture.origin) / mixture.unit
+        distances = ((change.unsqueeze(-2) - mixture.means).square() / variance.unsqueeze(-2)).sum(-1)
+        fits = mixture.log_weights - 0.5 * distances
+        for logits, one_hot in zip(mixture.logits, one_hots, strict=True):
+            fits = fits + (logits.log_softmax(-2) * one_hot.unsqueeze(-3)).sum((-2, -1))
+        return 0.5 * (variance / MIN_STD**2).log().sum(-1) - fits.logsumexp(-1)
+
+    def entropy(self, mixture: Mixture) -> Tensor:
+        """The entropy (...) at that resolution, if the components do not overlap."""
+        spread = 0.5 * (mixture.std.square() + MIN_STD**2).log() + UNIT_GAUSSIAN_ENTROPY
+        within = sum(categorical.entropy(logits.softmax(-2)) for logits in mixture.logits)
+        return spread.sum(-1) + (mixture.log_weights.exp() * (within - mixture.log_weights)).sum(-1)
+
+    def compress(self, stochastic: Tensor) -> Tensor:
+        """Reduce z to one number a variable. Classes count from 1, so that an all-zero z stays all zeros."""
+        numbers, one_hots = self.split(stochastic)
+        return _joined(numbers, [(each.argmax(-2) + 1) * each.sum(-2) for each in one_hots])
+
+    def expand(self, compressed: Tensor) -> Tensor:
+        """Undo :meth:`compress`."""
+        numbers, *places = compressed.split([self.numbers, *(variables for _, variables in self.groups)], -1)
+        pairs = zip(places, self.groups, strict=True)
+        return _joined(numbers, [categorical.one_hot(place - 1, classes).flatten(-2) for place, (classes, _) in pairs])
+
+
+def _joined(numbers: Tensor, rest: list[Tensor]) -> Tensor:
+    return torch.cat([numbers, *rest], -1) if rest else numbers

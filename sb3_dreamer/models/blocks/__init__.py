@@ -1,0 +1,1 @@
+"""Layers, cells and picture networks, from which the models are built."""

@@ -1,0 +1,1 @@
+"""Episodes that were recorded elsewhere, on their way into replay."""
