@@ -23,9 +23,16 @@ _PUBLISHED = {
 }
 # What others report, at the run's budget unless stated. docs/results.md names the sources.
 _BESIDE = {
-    ("walker-walk", "dmc"): "DreamerV3 475",
-    ("cheetah-run", "dmc"): "DreamerV3 283",
-    ("cartpole-swingup", "dmc"): "DreamerV3 528",
+    ("acrobot-swingup", "dmc"): "DreamerV3 31, TD-MPC2 179",
+    ("cartpole-swingup", "dmc"): "DreamerV3 528, TD-MPC2 839",
+    ("cartpole-swingup_sparse", "dmc"): "DreamerV3 25, TD-MPC2 0",
+    ("cheetah-run", "dmc"): "DreamerV3 283, TD-MPC2 519",
+    ("finger-spin", "dmc"): "DreamerV3 766, TD-MPC2 948",
+    ("hopper-stand", "dmc"): "DreamerV3 59, TD-MPC2 28",
+    ("quadruped-walk", "dmc"): "TD-MPC2 487",
+    ("reacher-hard", "dmc"): "DreamerV3 768, TD-MPC2 414",
+    ("walker-run", "dmc"): "DreamerV3 243, TD-MPC2 723",
+    ("walker-walk", "dmc"): "DreamerV3 475, TD-MPC2 962",
     ("cartpole-swingup", "dmc-vision"): "Dreamer V1 326, DreamerV3 597",
     ("LunarLander-v3", "MlpPolicy"): "DQN 154 at 100k (v2)",
     ("MountainCarContinuous-v0", "MlpPolicy"): "SAC 95 at 50k",

@@ -20,8 +20,8 @@ def test_a_table_gives_the_last_return_of_every_seed_and_never_the_best():
     other = dataclasses.replace(results[0], run=Run("walker-walk", "sac", 1, 0))
     page = learning_report.with_tables("a\n<!-- results: dmc -->\nstale\n<!-- end -->\nb", [*results, other])
     assert page.splitlines()[4:] == [
-        "| walker-walk | `dmc` | 40 | 600 | **200** | 0: 100, 1: 400, 2: 100 | DreamerV3 475 | 5.0, 6.0, 10.0 "
-        "| a CPU; 1 thread | abc |",
+        "| walker-walk | `dmc` | 40 | 600 | **200** | 0: 100, 1: 400, 2: 100 | DreamerV3 475, TD-MPC2 962 "
+        "| 5.0, 6.0, 10.0 | a CPU; 1 thread | abc |",
         "<!-- end -->",
         "b",
     ]

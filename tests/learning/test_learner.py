@@ -121,6 +121,17 @@ def test_a_real_update_gets_queued_normalised_rows_and_writes_its_latents_back(m
     np.testing.assert_equal(rows(model), before)
 
 
+def test_every_update_of_a_call_moves_the_slow_critic_and_refreshes_its_own_rows():
+    model = tiny(learning_starts=40, batch_size=1).learn(40)
+    agent, before = model.policy.actor_critic, rows(model)["latent"]
+    perturb(model.policy)
+    slow = agent.slow_critic.mlp[-1].weight.clone()
+    model.train(3)
+    assert agent.critic_updates == 3
+    assert not torch.equal(agent.slow_critic.mlp[-1].weight, slow)
+    assert (rows(model)["latent"] != before).any(-1).sum() == 3 * model.batch_length
+
+
 def test_a_run_of_skipped_updates_is_an_error():
     model = tiny().learn(10)
     model.policy.world_model.reward_head.mlp[-1].bias.data.fill_(float("inf"))
