@@ -1,6 +1,7 @@
 """``train.py`` under real signals and real faults, and ``--resume`` after them."""
 
 import errno
+import json
 import os
 import re
 import shutil
@@ -117,11 +118,14 @@ def test_after_a_kill_the_logs_go_on_from_the_checkpoint_in_the_same_tensorboard
         process.kill()
     run = run_in(tmp_path / "logs")
     assert newest(run).num_timesteps == 24
+    state = max(run.glob("checkpoints/*/state.json"))
+    seconds = json.loads(state.read_text())["run"]["seconds"]
     (tmp_path / "board" / ENV / "Dreamer_2").mkdir()  # somebody else's, and later
     main(["train", *arguments, "--resume", str(run)])
     assert_finished(run)
     _, lengths, times = np.loadtxt(run / "0.monitor.csv", delimiter=",", skiprows=2).T
     assert (lengths.tolist(), (np.diff(times) > 0).all()) == ([5] * 11, True)  # 4 are from before step 24
+    assert times[3] <= seconds < times[4]
     board = EventAccumulator(str(tmp_path / "board" / ENV / "Dreamer_1")).Reload()
     assert [event.step for event in board.Scalars("eval/mean_reward")] == list(range(10, 61, 10))
     assert list((tmp_path / "board" / ENV / "Dreamer_2").iterdir()) == []

@@ -89,6 +89,8 @@ class Keeper(BaseCallback):
     def _on_training_start(self) -> None:
         model, start = self.model, self.start
         model.start_time, model._num_timesteps_at_start = time.time_ns() - int(start.seconds * 1e9), start.first_step
+        # Monitors' episodes are sorted by time, so their clocks must go on too.
+        self.training_env.env_method("set_wrapper_attr", "t_start", model.start_time / 1e9, force=False)
         self.has_begun, self._step = True, model.num_timesteps
         self.save_checkpoint()  # so that no agent is ever saved in a folder that cannot be resumed
         is_due = self._step > start.first_step and self._has_passed(self._args.eval_freq, self._step - 1)

@@ -8,7 +8,6 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -141,7 +140,6 @@ class Training:
             raise DreamerError(f"With --resume, -n is the run's total, and it has taken {taken:,} steps already.")
         if self._ranks.leads:
             self._protect_later_agent(model.num_timesteps, start.last_step)
-        env.env_method("set_wrapper_attr", "t_start", time.time() - start.seconds, force=False)
         # Or every resume would begin with the same episodes.
         env.seed(self._ranks.own_seed((args.seed + model.num_timesteps) % 2**31, env.num_envs))
         return model, start
