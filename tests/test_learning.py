@@ -38,7 +38,9 @@ def trained_return(preset, task, steps, seed=0, **changes):
 @pytest.mark.parametrize("preset", [*VERSIONS, "MlpPolicy"])
 def test_continuous_control_is_learned(preset):
     # V3's REINFORCE gradient is noisier than the others' dynamics gradient, so it needs more updates.
-    changes = dict(train_ratio=72) if preset == "dreamer-v3" else {}
+    # At the quick rates, V1 fails on about one seed in five.
+    slower = dict(learning_rate=2e-3, actor_learning_rate=5e-4)
+    changes = {"dreamer-v1": slower, "dreamer-v3": dict(train_ratio=72)}.get(preset, {})
     assert trained_return(preset, Reach, 2400, **changes) > 5.5  # of 6.5
 
 

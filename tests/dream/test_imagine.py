@@ -139,9 +139,12 @@ def test_a_perfect_decoder_would_give_the_observation_back(space):
 
 
 def test_a_class_that_a_variable_does_not_have_is_never_predicted():
-    model = tiny(env=AnySpaces(spaces.MultiDiscrete([3, 4], start=[5, 0]), spaces.Discrete(2)))
+    env = AnySpaces(spaces.MultiDiscrete([3, 4], start=[5, 0]), spaces.Discrete(2))
+    model = tiny(env=env, policy_kwargs=dict(discrete_sensors=False))
     hold_output(model.policy.world_model.decoder, [0.0, 0, 1, 1, 2, 2, 3, 3])  # (K, V): the last is best for both
     assert model.imagine([5, 0], horizon=1).observations.tolist() == [[7, 3]]
+    dreamt = tiny(env=env).imagine([5, 0], horizon=100, deterministic=False, seed=0).observations
+    assert [np.unique(variable).tolist() for variable in dreamt.T] == [[5, 6, 7], [0, 1, 2, 3]]
 
 
 @pytest.mark.parametrize("name", SPACE_PAIRS)
