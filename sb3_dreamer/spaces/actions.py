@@ -117,7 +117,7 @@ class DiscreteActions:
 
     def to_stored(self, action: Tensor) -> np.ndarray:
         """Convert the model's form (B, A)."""
-        index = [one_hots.argmax(1) for one_hots in self._by_group(action.cpu().numpy())]
+        index = [one_hots.numpy().argmax(1) for one_hots in self._by_group(action.cpu())]
         return self._from_indices(np.concatenate(index, 1).take(self._places, 1))
 
     def to_model(self, stored: np.ndarray, device: torch.device) -> Tensor:
@@ -156,10 +156,10 @@ class DiscreteActions:
         index = stored.reshape(len(stored), -1).astype(np.int64) - self._starts
         return self._from_indices(legal_indices(index, masks, self.classes, rng))
 
-    def _by_group(self, action: Any) -> list[Any]:
-        """Cut an array or a tensor (B, A) into one (B, K, V) for each group."""
+    def _by_group(self, action: torch.Tensor) -> list[torch.Tensor]:
+        """Cut (B, A) into one (B, K, V) for each group. PyTorch 2.9 cannot export a ``reshape`` of these slices."""
         bounds = zip([0, *self._stops], self._stops, self.grouped_classes, strict=False)
-        return [action[:, start:stop].reshape(-1, max(group), len(group)) for start, stop, group in bounds]
+        return [action[:, start:stop].unflatten(1, (max(group), len(group))) for start, stop, group in bounds]
 
     def _from_indices(self, index: np.ndarray) -> np.ndarray:
         return (index + self._starts).astype(self.stored_dtype).reshape(-1, *self.space.shape)

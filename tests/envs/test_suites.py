@@ -1,6 +1,7 @@
 import re
 import sys
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import gymnasium as gym
@@ -162,6 +163,7 @@ def test_a_missing_package_names_its_extra(env_id, package, extra, monkeypatch):
     assert extra in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
 
+@pytest.mark.skipif(version("mujoco").startswith("3."), reason="Fetch runs with this MuJoCo")
 def test_fetch_explains_that_mujoco_is_too_new():
     with pytest.raises(DreamerError, match=r"does not run with mujoco 4.*sb3_dreamer\[fetch\]"):
         make_env("FetchReach-v4")

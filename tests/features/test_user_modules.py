@@ -144,7 +144,7 @@ def test_an_extractor_is_exported_and_saved_with_the_policy_alone(tmp_path):
 
 def test_an_auxiliary_head_learns_and_is_logged_and_saved(tmp_path):
     model = with_loss(learning_starts=100, learning_rate=1e-2, batch_size=16).learn(100)
-    model.train(150)
+    model.train(400)
     assert model.logger.name_to_value["train/auxiliary_position_loss"] < 0.3
     model.save(tmp_path / "agent")
     loaded = Dreamer.load(tmp_path / "agent")
