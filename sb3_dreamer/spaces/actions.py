@@ -28,8 +28,9 @@ from sb3_dreamer.spaces.transfer import to_device
 
 
 def as_in_space(flat: Tensor, space: Any) -> Tensor:
-    """Give a batch of flat actions the shape and the type of their space."""
-    return flat.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
+    """Give flat actions (B, A) the shape and the type of their space."""
+    shaped = flat.unflatten(1, space.shape) if space.shape else flat.squeeze(1)
+    return shaped.to(getattr(torch, space.dtype.name))
 
 
 class BoxActions:
