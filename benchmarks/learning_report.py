@@ -1,6 +1,7 @@
 """The tables and plots of docs/results.md, from the results."""
 
 import itertools
+import math
 import re
 
 import numpy as np
@@ -112,9 +113,9 @@ def _figure(value: float) -> str:
 
 
 def _panels(titles: set[str]) -> tuple[Figure, dict[str, Axes]]:
-    figure = Figure(figsize=(4 * len(titles), 3.2), layout="constrained")
-    columns = enumerate(sorted(titles), start=1)
-    return figure, {title: figure.add_subplot(1, len(titles), column, title=title) for column, title in columns}
+    rows, columns = math.ceil(len(titles) / 4), min(len(titles), 4)
+    figure, places = Figure(figsize=(4 * columns, 3.2 * rows), layout="constrained"), enumerate(sorted(titles), start=1)
+    return figure, {title: figure.add_subplot(rows, columns, place, title=title) for place, title in places}
 
 
 def _labelled(figure: Figure) -> Figure:

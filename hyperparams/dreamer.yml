@@ -38,31 +38,31 @@ dm_control/walker-walk-v0: &walker # measured
   policy: dmc-walker
   n_timesteps: 60000
 dm_control/walker-stand-v0: *walker
-dm_control/walker-run-v0: *walker
+dm_control/walker-run-v0: *walker # measured
 
-dm_control/acrobot-swingup-v0: &dmc
+dm_control/acrobot-swingup-v0: &dmc # measured
   policy: dmc
   n_timesteps: 100000
 dm_control/acrobot-swingup_sparse-v0: *dmc
 dm_control/ball_in_cup-catch-v0: *dmc
 dm_control/cartpole-balance-v0: *dmc
 dm_control/cartpole-balance_sparse-v0: *dmc
-dm_control/cartpole-swingup-v0: *dmc
-dm_control/cartpole-swingup_sparse-v0: *dmc
+dm_control/cartpole-swingup-v0: *dmc # measured
+dm_control/cartpole-swingup_sparse-v0: *dmc # measured
 dm_control/cartpole-two_poles-v0: *dmc
 dm_control/cartpole-three_poles-v0: *dmc
-dm_control/cheetah-run-v0: *dmc
+dm_control/cheetah-run-v0: *dmc # measured
 dm_control/dog-stand-v0: *dmc
 dm_control/dog-walk-v0: *dmc
 dm_control/dog-trot-v0: *dmc
 dm_control/dog-run-v0: *dmc
 dm_control/dog-fetch-v0: *dmc
-dm_control/finger-spin-v0: *dmc
+dm_control/finger-spin-v0: *dmc # measured
 dm_control/finger-turn_easy-v0: *dmc
 dm_control/finger-turn_hard-v0: *dmc
 dm_control/fish-upright-v0: *dmc
 dm_control/fish-swim-v0: *dmc
-dm_control/hopper-stand-v0: *dmc
+dm_control/hopper-stand-v0: *dmc # measured
 dm_control/hopper-hop-v0: *dmc
 dm_control/humanoid-stand-v0: *dmc
 dm_control/humanoid-walk-v0: *dmc
@@ -78,12 +78,12 @@ dm_control/manipulator-insert_peg-v0: *dmc
 dm_control/pendulum-swingup-v0: *dmc
 dm_control/point_mass-easy-v0: *dmc
 dm_control/point_mass-hard-v0: *dmc
-dm_control/quadruped-walk-v0: *dmc
+dm_control/quadruped-walk-v0: *dmc # measured
 dm_control/quadruped-run-v0: *dmc
 dm_control/quadruped-escape-v0: *dmc
 dm_control/quadruped-fetch-v0: *dmc
 dm_control/reacher-easy-v0: *dmc
-dm_control/reacher-hard-v0: *dmc
+dm_control/reacher-hard-v0: *dmc # measured
 dm_control/stacker-stack_2-v0: *dmc
 dm_control/stacker-stack_4-v0: *dmc
 dm_control/swimmer-swimmer6-v0: *dmc
