@@ -59,6 +59,7 @@ class Keeper(BaseCallback):
         self._checkpoints, self._evaluate, self._ranks = checkpoints, evaluate, Ranks.current()
         self._history, self._times = History(start.evaluations), GrowingFile(run.evaluation_times)
         self.backlog, self.has_begun = Backlog(), False
+        self.start_time = time.time_ns() - int(start.seconds * 1e9)  # as if the run had never stopped
         self._best, self._next_checkpoint = -np.inf, np.inf
         if self._ranks.leads and args.resume:
             self._best = self._best_score()
@@ -88,9 +89,7 @@ class Keeper(BaseCallback):
 
     def _on_training_start(self) -> None:
         model, start = self.model, self.start
-        model.start_time, model._num_timesteps_at_start = time.time_ns() - int(start.seconds * 1e9), start.first_step
-        # Monitors' episodes are sorted by time, so their clocks must go on too.
-        self.training_env.env_method("set_wrapper_attr", "t_start", model.start_time / 1e9, force=False)
+        model.start_time, model._num_timesteps_at_start = self.start_time, start.first_step
         self.has_begun, self._step = True, model.num_timesteps
         self.save_checkpoint()  # so that no agent is ever saved in a folder that cannot be resumed
         is_due = self._step > start.first_step and self._has_passed(self._args.eval_freq, self._step - 1)

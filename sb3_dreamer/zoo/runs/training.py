@@ -199,6 +199,9 @@ class Training:
             model.set_logger(open_log(run.path, board, args.verbose, settings, model.num_timesteps))
             self._held.callback(model.logger.close)
         self._keeper = Keeper(args, run, start, notes, self._checkpoints, evaluate)
+        # Monitors' episodes are sorted by time, so they share the run's clock.
+        assert model.env is not None
+        model.env.env_method("set_wrapper_attr", "t_start", self._keeper.start_time / 1e9, force=False)
         steps, frames = start.last_step - start.first_step, frames_per_step(model.env)
         print(f"Seed: {args.seed}\nLog path: {run.path}")
         if model.num_timesteps > start.first_step:
