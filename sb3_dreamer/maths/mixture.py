@@ -5,6 +5,7 @@ none drowns what the state remembers. In imagination the M components stand for 
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,11 +62,8 @@ class MixtureLatent:
         return [self.numbers] * 3 + [self.components * self.numbers, self.components, *of_groups]
 
     def split(self, stochastic: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Cut z (..., Z) into its numbers (..., V) and each group's one-hots (..., classes, variables)."""
-        if not self.groups:
-            return stochastic, []
-        numbers, *flat = stochastic.split([self.numbers, *map(math.prod, self.groups)], -1)
-        return numbers, [each.unflatten(-1, shape) for each, shape in zip(flat, self.groups, strict=True)]
+        """Do :func:`numbers_and_one_hots` for this latent's groups."""
+        return numbers_and_one_hots(stochastic, self.groups)
 
     def parameters(self, output: Tensor, previous: Tensor, unit: Tensor) -> Mixture:
         """Read a layer's output (..., input_size) as a change to the ``previous`` z, its numbers' in ``unit`` (V,)."""
@@ -133,6 +131,15 @@ class MixtureLatent:
         numbers, *places = compressed.split([self.numbers, *(variables for _, variables in self.groups)], -1)
         pairs = zip(places, self.groups, strict=True)
         return _joined(numbers, [categorical.one_hot(place - 1, classes).flatten(-2) for place, (classes, _) in pairs])
+
+
+def numbers_and_one_hots(stochastic: Tensor, groups: Collection[tuple[int, int]]) -> tuple[Tensor, list[Tensor]]:
+    """Cut z (..., Z) into its numbers (..., V) and each group's one-hots (..., classes, variables)."""
+    if not groups:
+        return stochastic, []
+    sizes = [math.prod(shape) for shape in groups]
+    numbers, *flat = stochastic.split([stochastic.shape[-1] - sum(sizes), *sizes], -1)
+    return numbers, [each.unflatten(-1, shape) for each, shape in zip(flat, groups, strict=True)]
 
 
 def _joined(numbers: Tensor, rest: list[Tensor]) -> Tensor:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.errors import DreamerError
+from sb3_dreamer.maths.mixture import numbers_and_one_hots
 from sb3_dreamer.maths.records import Observation, State
 from sb3_dreamer.maths.redundancy import redundancy
 from sb3_dreamer.models.blocks.convolutions import CONV_FAMILIES
@@ -47,12 +48,8 @@ class Decoder(nn.Module):
 
     def forward(self, state: State) -> Observation:
         """Predict the scaled observation, with logits or one-hots for its discrete entries."""
-        sizes = [math.prod(shape) for shape in self.held_groups.values()]
-        numbers, *one_hots = state.stochastic.split([state.stochastic.shape[-1] - sum(sizes), *sizes], -1)
-        held = {
-            name: each.unflatten(-1, self.held_groups[name])
-            for name, each in zip(self.held_groups, one_hots, strict=True)
-        }
+        numbers, one_hots = numbers_and_one_hots(state.stochastic, self.held_groups.values())
+        held = dict(zip(self.held_groups, one_hots, strict=True))
         return self._predict(state) | held | ({VECTOR: numbers[..., : self.sensors]} if self.sensors else {})
 
     def _predict(self, state: State) -> Observation:
