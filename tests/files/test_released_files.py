@@ -111,9 +111,7 @@ def test_the_next_update_has_the_losses_and_gradients_that_it_had_in_that_releas
     model.train(1)
     update = expected["next_update"]
     assert model.logger.name_to_value == pytest.approx(update["log"], rel=1e-5, abs=1e-7)
-    # The gradients are PyTorch 2.13's. On 2.16, the release's own code gives some that are 1.4e-5 off.
-    tolerance = 1e-5 if torch.__version__.startswith("2.13.") else 3e-5
-    assert_checksums(by_policy_name(model, gradients), update["gradients"], tolerance)
+    assert_checksums(by_policy_name(model, gradients), update["gradients"], 1e-5)
     assert_checksums(dict(model.policy.named_parameters()), update["weights"], 1e-4)
     assert model.policy.actor_critic.return_range.tolist() == pytest.approx(update["return_range"], rel=1e-5)
 
