@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from sb3_dreamer.learning.components import components_of
 from sb3_dreamer.learning.objective import Evaluation, Noise, Objective
 from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
-from sb3_dreamer.learning.statistics import REFIT_INTERVAL, refit
+from sb3_dreamer.learning.runaway import near_windows
+from sb3_dreamer.learning.statistics import REFIT_INTERVAL, refit, scaled_rewards
 from sb3_dreamer.maths.records import Batch, Metrics
 from sb3_dreamer.models.user_modules import in_training_mode
 from sb3_dreamer.policies import DreamerPolicy
@@ -110,17 +112,17 @@ class Learner:
         self._follow_weights()
         rates, earlier = request.rates, self.optimizers.updates
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
+        preprocessor, transform = self.policy.world_model.preprocessor, self.settings.world_model.reward_transform
+        scaled = partial(scaled_rewards, preprocessor, request.normalization, transform)
+        count, runs_away = request.batch_size // self._ranks.size, preprocessor.runs_away
         unwritten, done = None, 0
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
-                windows = replay.choose(request.batch_size // self._ranks.size)
+                windows = near_windows(replay, count, scaled) if runs_away else replay.choose(count)
                 if (earlier + done) % REFIT_INTERVAL == 0:
-                    preprocessor, transform = (
-                        self.policy.world_model.preprocessor,
-                        self.settings.world_model.reward_transform,
-                    )
                     refit(preprocessor, replay, request.normalization, transform, self._ranks, bool(request.hindsight))
+                    runs_away = preprocessor.runs_away
                 if request.hindsight is None:
                     batch = replay.read(windows, request.normalization)
                 else:

@@ -57,6 +57,14 @@ def refit(
         _follow(sensors, *sensor_statistics(np.concatenate(ranks.collect_in_update(values))))
 
 
+def scaled_rewards(
+    preprocessor: Preprocessor, normalization: Normalization, transform: str, stored: np.ndarray
+) -> np.ndarray:
+    """Give replay's rewards in the networks' units."""
+    seen = torch.as_tensor(normalization.apply_to_reward(stored), device=next(preprocessor.buffers()).device)
+    return preprocessor.scale_reward(seen, transform).cpu().numpy()
+
+
 def sensor_statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give the centre and the scale of each column of (rows, sensors), unmoved by rare spikes.
 

@@ -10,7 +10,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.transforms import TWOHOT_BINS, symexp, symlog, twohot_bins, twohot_loss, twohot_mean
 from sb3_dreamer.models.blocks.layers import LayerFactory
 
-_LARGEST_PULL = 0.25  # of one target on the usual value; standardised rewards have a spread of 1
+_LARGEST_PULL = 0.25  # of one target on the usual value's output; standardised rewards have a spread of 1
 _PRIOR_ROWS = 300.0  # the rows at which the ridge has weight 1
 
 
@@ -66,8 +66,7 @@ def _squared(output: Tensor) -> Tensor:
 
 
 def _relative_errors(output: Tensor, targets: Sequence[Tensor]) -> Tensor:
-    errors = _squared(output) - torch.stack(list(targets), -1)
-    return 0.5 * (errors / (1 + 2 * output.detach().abs())).square().sum(-1)
+    return (_squared(output) - torch.stack(list(targets), -1)) / (1 + 2 * output.detach().abs())
 
 
 class SquareHead(GaussianHead):
@@ -82,7 +81,7 @@ class SquareHead(GaussianHead):
         return _squared(output).squeeze(-1)
 
     def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
-        return _relative_errors(output, targets)
+        return 0.5 * _relative_errors(output, targets).square().sum(-1)
 
 
 class RobustHead(SquareHead):
@@ -111,9 +110,10 @@ class RobustHead(SquareHead):
 
     def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
         usual, _, correction = output.chunk(3, -1)
-        predicted = super().mean(usual.detach())
-        near = [predicted + (target - predicted).clamp(-_LARGEST_PULL, _LARGEST_PULL) for target in targets]
-        return _relative_errors(usual, near) + _relative_errors(usual.detach() + correction, targets)
+        errors = _relative_errors(usual, targets)
+        # Huber's loss. In the targets' own units it would all but stop large rewards from being learned.
+        pull = errors.detach().clamp(-_LARGEST_PULL, _LARGEST_PULL)
+        return (pull * (errors - 0.5 * pull)).sum(-1) + super().loss(usual.detach() + correction, *targets)
 
     def ridge(self, rows: Tensor) -> Tensor:
         """Give a penalty that keeps the correction small until there are ``rows`` enough to support it."""

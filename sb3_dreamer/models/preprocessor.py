@@ -74,6 +74,11 @@ class Preprocessor(nn.Module):
         self.sensors = Standardizer((codec.vector_size,)) if standardizes else None
         self.rewards = RewardStandardizer() if architecture.normalize_rewards else None
 
+    @property
+    def runs_away(self) -> bool:
+        """Whether costs have been seen to explode. Asking waits for the device."""
+        return self.rewards is not None and bool(self.rewards.runs_away)
+
     def forward(self, observation: Observation) -> Observation:
         """Scale an observation to float32. One-hot entries stay as they are."""
         scaled = observation | {name: scaler(observation[name]) for name, scaler in self.pictures.items()}
@@ -96,8 +101,7 @@ class Preprocessor(nn.Module):
         """Cut standardised sensors short, since :meth:`inverse` would magnify a wild prediction exponentially."""
         if self.sensors is None or self._symlog:
             return predicted
-        runs_away = self.rewards is not None and self.rewards.runs_away
-        limit = _LARGEST_RUNAWAY if runs_away else _LARGEST_PREDICTION
+        limit = _LARGEST_RUNAWAY if self.runs_away else _LARGEST_PREDICTION
         return predicted | {VECTOR: predicted[VECTOR].clamp(-limit, limit)}
 
     def scale_reward(self, reward: Tensor, transform: str) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.known_tasks import Drift
-from sb3_dreamer.learning.runaway import runs_away, steps_that_matter
+from sb3_dreamer.learning.runaway import near_windows, runs_away, steps_that_matter
 from sb3_dreamer.maths.records import State
+from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from tests.helpers import rows, tiny
 
 STEP = np.tile(np.arange(1, 101), 3)
@@ -38,12 +39,39 @@ def test_the_early_steps_and_the_best_count_alike():
     assert (chosen[24:].min(), chosen[24:].max()) == (38, 63)
 
 
+def test_a_window_is_preferred_for_the_cost_before_it_and_for_none_within():
+    replay = SequenceReplayBuffer(5000, Drift.observation_space, Drift.action_space, "cpu", batch_length=1)
+    replay.rng = np.random.default_rng(0)
+    for reward in replay.rng.choice([3.0, -5.0, -10.0, -1e4], 4000):
+        replay.add(np.zeros((1, 2)), np.zeros((1, 2)), np.zeros((1, 1)), np.array([reward]), np.array([False]), [{}])
+    streams, chosen = near_windows(replay, 2000, lambda reward: reward)
+    before, within = (replay.streams.read("reward", streams, chosen[0] + step) for step in (-1, 0))
+    shares = [[np.mean(row == reward) for reward in (3, -5, -10, -1e4)] for row in (before, within)]
+    assert shares[0] == pytest.approx([4 / 9, 4 / 9, 1 / 9, 0], abs=0.03)
+    assert shares[1] == pytest.approx([0.25] * 4, abs=0.04)
+
+
+class Pushed(gym.ActionWrapper):
+    def action(self, action):
+        return np.ones(1)
+
+
+def test_an_agent_whose_mass_drifts_off_trains_on_the_start_of_its_episodes(monkeypatch):
+    model = tiny(env=Pushed(Drift()), learning_starts=300).learn(312)
+    read, costs = model.replay_buffer.read, []
+
+    def watched(*arguments):
+        batch = read(*arguments)
+        costs.extend(-batch.reward[0])
+        return batch
+
+    monkeypatch.setattr(model.replay_buffer, "read", watched)
+    model.train(10)
+    assert np.median(costs) < 10 < 100 < np.median(-rows(model)["reward"])
+
+
 @pytest.mark.parametrize("n_envs", [1, 3])
 def test_the_units_of_a_mass_that_drifts_off_are_those_near_its_start(n_envs):
-    class Pushed(gym.ActionWrapper):
-        def action(self, action):
-            return np.ones(1)
-
     model = tiny(env=make_vec_env(lambda: Pushed(Drift()), n_envs, seed=0), learning_starts=300).learn(312)
     world_model, stream = model.policy.world_model, rows(model)
     assert stream["observation0"][:, 0].std() > 10

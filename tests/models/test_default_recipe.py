@@ -195,3 +195,10 @@ def test_rollouts_are_long_where_no_gradient_passes_through_them(actions, horizo
 @pytest.mark.parametrize(("size", "distribution"), [(1, "clipped_gaussian"), (2, "gaussian")])
 def test_only_a_single_action_loses_the_gradient_beyond_its_bounds(size, distribution):
     assert tiny(env=AnySpaces(Box(-1, 1), Box(-1, 1, (size,)))).policy_kwargs["actor_distribution"] == distribution
+
+
+@pytest.mark.parametrize("output", [0.0, 3.0, -50.0])
+def test_a_wrong_reward_pulls_as_hard_on_a_large_usual_value_as_on_a_small_one(output):
+    outputs = torch.tensor([output, 0.0, 0.0], requires_grad=True)
+    (gradient,) = torch.autograd.grad(reward_head(0).loss(outputs, torch.tensor(1e6)), outputs)
+    assert gradient[0] == -0.25
