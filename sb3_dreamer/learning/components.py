@@ -91,9 +91,7 @@ class WorldModelLearning(Component):
         return Terms(losses, metrics, replayed)
 
     def after_step(self, result: Replayed, settings: Settings) -> None:
-        self._model.rssm.follow_changes(result.states, result.batch.is_first, self._pool)
-        for name, scaler in self._model.preprocessor.pictures.items():
-            scaler.follow(result.batch.observation[name], self._pool)
+        self._model.follow(result, self._pool)
 
 
 class MaskLearning(Component):

@@ -1,5 +1,6 @@
 """The world model and its loss."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -89,6 +90,13 @@ class WorldModel(nn.Module):
         losses = {name: Loss(values, getattr(settings, f"{name}_coef")) for name, values in errors.items()}
         replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states)
         return replayed, losses, {"kl": filtered.kl_prior, **filtered.metrics}
+
+    def follow(self, replayed: Replayed, pool: Callable[[Tensor], Tensor]) -> None:
+        """Move the running statistics towards those of a batch. ``pool`` joins all ranks' shares of a tensor."""
+        self.rssm.follow_changes(replayed.states, replayed.batch.is_first, pool)
+        moments = self.encoder.moments.items() if isinstance(self.encoder, Encoder) else ()
+        for name, follower in (*self.preprocessor.pictures.items(), *moments):
+            follower.follow(replayed.batch.observation[name], pool)
 
     def _reward_errors(self, features: Tensor, reward: Tensor, is_terminal: Tensor) -> Tensor:
         output, *if_terminal = self.reward_head(features).chunk(self._reward_cases, -1)

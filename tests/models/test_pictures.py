@@ -42,11 +42,21 @@ def test_the_moments_of_a_dot_give_its_place_in_its_own_channel():
     assert_close(Moments(1, (4, 16, 2))(picture), torch.tensor([0, 1, 0, 3**0.5 * x, 0, 3**0.5 * y]))
 
 
+def test_a_change_of_lighting_does_not_dwarf_the_move_of_a_dot():
+    moments, pictures = Moments(1, (4, 4, 1)), torch.zeros(2, 1, 4, 4, 1)
+    pictures[0, 0, 0, 0], pictures[1, 0, 0, 3] = 1, 1
+    pictures[0] += 50
+    pictures[1] -= 50
+    moments.follow(pictures, lambda shares: shares)
+    assert_close(moments(pictures)[:, 0], torch.tensor([[1.0, -1, -1], [-1, 1, -1]]), atol=0.01, rtol=0)
+
+
 @pytest.mark.parametrize(("shape", "seen"), [((64, 64, 3), (32, 32, 3)), ((84, 84, 1), (28, 28, 1))])
 def test_the_default_shrinks_pictures_itself_and_dreams_them_at_full_size(shape, seen):
     model = tiny(env=AnySpaces(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))).learn(14)
     center = model.policy.world_model.preprocessor.pictures["image0"].center
     assert center.shape == seen
     assert center.any()
+    assert (model.policy.world_model.encoder.moments["image0"].scale != 1).all()
     dream = model.imagine([np.zeros(shape, np.uint8)], None, [0, 1]).observations
     assert sorted(dream.shape[-3:]) == sorted(shape)

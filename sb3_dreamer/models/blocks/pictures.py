@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
+from sb3_dreamer.maths.transforms import squash_tails
 
 Shape = tuple[int, int, int]  # height, width, channels
 
 _TOTAL_VARIANCE = 100.0  # of a centred picture, whatever its size and contrast
-_RATE, _SMALLEST_SCALE = 0.001, 0.01
+_RATE, _SMALLEST_SCALE, _SMALLEST_MOMENT = 0.001, 0.01, 0.02
+_LINEAR_RANGE = 5.0  # of a scaled moment
 
 
 def shrinkage(architecture: Architecture, shape: Shape) -> int:
@@ -37,9 +39,13 @@ class Moments(nn.Module):
 
     Of a thing on a still background they give the place, size and tilt, and they change smoothly as it moves. A code
     that is learned by reconstruction takes thousands of updates to do that, since near pictures share no pixel.
+
+    Each is divided by its running root mean square, so that a change of lighting does not dwarf a small thing's move.
     """
 
     weights: Tensor
+    scale: Tensor
+    batches_seen: Tensor
 
     def __init__(self, degree: int, shape: Shape) -> None:
         super().__init__()
@@ -52,8 +58,19 @@ class Moments(nn.Module):
         planes = [torch.outer(rows[:, i], columns[:, j]) for i in range(degree + 1) for j in range(degree + 1 - i)]
         weights = torch.kron(torch.stack(planes).flatten(1), torch.eye(shape[2]))
         self.register_buffer("weights", weights, persistent=False)
+        self.register_buffer("scale", torch.ones(len(weights)))
+        self.register_buffer("batches_seen", torch.zeros(()))
 
     def forward(self, pictures: Tensor) -> Tensor:
+        return squash_tails(self._sums(pictures) / self.scale, _LINEAR_RANGE)
+
+    def follow(self, pictures: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
+        """Move the scales towards those of (T, B, ...) pictures."""
+        squares = pool(self._sums(pictures).square().mean((0, 1))[None]).mean(0)
+        rate = self.batches_seen.add_(1).reciprocal().clamp(min=_RATE)
+        self.scale.copy_(self.scale.square().lerp(squares, rate).sqrt().clamp(min=_SMALLEST_MOMENT))
+
+    def _sums(self, pictures: Tensor) -> Tensor:
         return F.linear(pictures.flatten(-3), self.weights)
 
 
