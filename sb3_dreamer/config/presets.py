@@ -245,8 +245,6 @@ _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 _FOR_PICTURES: dict[str, Any] = dict(
     architecture=dict(largest_image_side=32, center_images=True, latent_velocity=True),
     batch_size=8,
-    horizon=10,
-    imagination_fraction=0.5,
     reconstruction_coef=0.5,
     reward_coef=100.0,
 )
@@ -263,7 +261,7 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if task.continuous_actions == 1:  # with more, the wider noise of the plain Gaussian finds good behaviour sooner
         preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"))
     if not task.continuous_actions:  # no gradient passes through these rollouts, so long ones are cheap and sound
-        preset = preset.but(horizon=15, imagination_fraction=0.25)
+        preset = preset.but(horizon=10) if task.image_channels else preset.but(horizon=15, imagination_fraction=0.25)
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64
