@@ -21,7 +21,10 @@ dm_control/cartpole-swingup-v0: # measured
 dm_control/cartpole-swingup_sparse-v0: *dmc
 dm_control/cartpole-two_poles-v0: *dmc
 dm_control/cartpole-three_poles-v0: *dmc
-dm_control/cheetah-run-v0: *dmc
+dm_control/cheetah-run-v0: # measured
+  <<: *dmc
+  n_timesteps: 25000
+  env_kwargs: {pixels: true, action_repeat: 4}
 dm_control/dog-stand-v0: *dmc
 dm_control/dog-walk-v0: *dmc
 dm_control/dog-trot-v0: *dmc
