@@ -38,11 +38,11 @@ dm_control/walker-walk-v0: &walker # measured
   policy: dmc-walker
   n_timesteps: 60000
 dm_control/walker-stand-v0: *walker
-dm_control/walker-run-v0: *walker # measured
 
 dm_control/acrobot-swingup-v0: &dmc # measured
   policy: dmc
   n_timesteps: 100000
+dm_control/walker-run-v0: *dmc # measured
 dm_control/acrobot-swingup_sparse-v0: *dmc
 dm_control/ball_in_cup-catch-v0: *dmc
 dm_control/cartpole-balance-v0: *dmc

@@ -97,6 +97,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param value_convention: Whether a value includes the reward received on arrival; see docs/arguments.md
     :param actor_gradient: Through the world model, by REINFORCE, or ``"auto"``: REINFORCE for discrete actions only
     :param actor_objective: Which of a rollout's returns the gradient through the world model raises
+    :param advantage_lambda: Upper limit on ``gae_lambda`` in the advantages of discrete actions
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
     :param memoryless_fraction: Share of the rollouts in which the actor has no memory, as in a predict with no state
@@ -174,6 +175,7 @@ class Dreamer(ModelBasedAlgorithm):
         value_convention: ValueConvention | None = None,
         actor_gradient: Literal["auto", "dynamics", "reinforce"] | None = None,
         actor_objective: Literal["all_returns", "first_return"] | None = None,
+        advantage_lambda: float | None = None,
         ent_coef: float | None = None,
         saturation_coef: float | None = None,
         memoryless_fraction: float | None = None,

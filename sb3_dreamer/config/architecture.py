@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from sb3_dreamer.config.user_code import Keywords, ModuleClass
-from sb3_dreamer.config.validation import Checked, Depth, DepthOrZero, Fraction, NonNegative, Number, Width
+from sb3_dreamer.config.validation import Checked, Depth, DepthOrZero, Fraction, NonNegative, Number, Positive, Width
 from sb3_dreamer.errors import DreamerError
 
 BLOCKS = 8  # independent maps in a block-linear layer
@@ -58,6 +58,8 @@ class Architecture(Checked):
     ensemble_size: Annotated[int, Number(2, 1000, whole=True)] = 10
     ensemble_layers: DepthOrZero = 2
     ensemble_target: Literal["stochastic", "recurrent"] = "stochastic"
+    hidden_scale: Positive = 1.0
+    norm_gain: Positive = 1.0
     latent_components: Annotated[int, Number(1, 1000, whole=True)] = 4
     latent_velocity: bool = False
     discrete_sensors: bool = False

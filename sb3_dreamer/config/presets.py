@@ -261,7 +261,8 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if task.continuous_actions == 1:  # with more, the wider noise of the plain Gaussian finds good behaviour sooner
         preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"))
     if not task.continuous_actions:  # no gradient passes through these rollouts, so long ones are cheap and sound
-        preset = preset.but(horizon=10) if task.image_channels else preset.but(horizon=15, imagination_fraction=0.25)
+        rollouts: Any = dict(horizon=10) if task.image_channels else dict(horizon=15, imagination_fraction=0.25)
+        preset = preset.but(**rollouts, ent_coef=3e-3)
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64
@@ -283,6 +284,8 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         actor_layers=2,
         critic_layers=2,
         norm="layer",
+        hidden_scale=0.25,
+        norm_gain=2.0,
         conv="patches",
         symlog_observations=False,
         normalize_observations=True,
@@ -304,6 +307,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     imagination_fraction=0.5,
     actor_gradient="auto",
     actor_objective="first_return",
+    advantage_lambda=0.6,
     saturation_coef=5e-4,
     memoryless_fraction=0.25,
     novelty_coef=0.1,

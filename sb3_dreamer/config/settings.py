@@ -65,6 +65,7 @@ class BehaviorSettings(Checked):
     target_update_interval: Count
     replay_critic_coef: NonNegative
     actor_objective: Literal["all_returns", "first_return"] = "all_returns"
+    advantage_lambda: Fraction = 1.0
     saturation_coef: NonNegative = 0.0
     memoryless_fraction: Annotated[float, Number(0, 0.5)] = 0.0
     novelty_coef: NonNegative = 0.0

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 TWOHOT_BINS = 255
+LINEAR_RANGE = 5.0  # of a standardised input, beyond which a spike grows only by its logarithm
 
 
 def symlog(x: Tensor) -> Tensor:

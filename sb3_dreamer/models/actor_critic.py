@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from sb3_dreamer.maths import action_distributions as distributions
 from sb3_dreamer.maths.mixed_actions import Mixed
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.returns import Targets, imagined_targets, percentiles, replayed_returns
+from sb3_dreamer.maths.running import if_finite
 from sb3_dreamer.models.blocks.layers import LayerFactory, Without, frozen
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.rssm import RSSM
@@ -24,6 +26,7 @@ _CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
     "tanh_gaussian": distributions.TanhGaussian,
     "truncated_gaussian": distributions.TruncatedGaussian,
 }
+_WITH_CLASSES = (distributions.Categorical, Mixed)
 _RETURN_RANGE_RATE, _CENTER_RATE, _MEMORY_USE_RATE = 0.01, 0.2, 0.005
 
 
@@ -47,10 +50,6 @@ class Returns(NamedTuple):
 def _forgets(starts: Tensor, settings: BehaviorSettings) -> Tensor:
     """Flag the rollouts (N,) in which the actor has no memory."""
     return torch.arange(len(starts), device=starts.device) < int(settings.memoryless_fraction * len(starts))
-
-
-def _if_finite(moved: Tensor, before: Tensor) -> Tensor:
-    return moved.where(moved.isfinite(), before)
 
 
 def _distribution(architecture: Architecture, actions: ActionCodec) -> distributions.ActionDistribution:
@@ -158,14 +157,13 @@ class ActorCritic(nn.Module):
         """
         with frozen(self.critic):
             value = self.value(rollout.features, settings)
-        targets = imagined_targets(
-            reward, discount, value, start_alive, settings.gamma, settings.gae_lambda, settings.value_convention
-        )
+        targets_at = partial(imagined_targets, reward, discount, value, start_alive, settings.gamma)
+        targets = targets_at(settings.gae_lambda, settings.value_convention)
         returns = targets.returns.detach()
         running_range, scale = self.return_range, torch.ones_like(self.return_range[0])
         if settings.scale_returns:
             moved = running_range.lerp(percentiles(pool(returns), 0.05, 0.95), _RETURN_RANGE_RATE)
-            running_range = _if_finite(moved, running_range)
+            running_range = if_finite(moved, running_range)
             scale = (running_range[1] - running_range[0]).clamp(min=1)  # or sparse reward would amplify noise
 
         # The critic values the actor that has its memory.
@@ -175,13 +173,18 @@ class ActorCritic(nn.Module):
             forgets = _forgets(start_alive, settings).float()
             with_memory, without = (flags / flags.mean().clamp(min=1e-6) for flags in (1 - forgets, forgets))
             lost = pool(surplus[0] * (with_memory - without)).mean() / scale
-            memory_use = _if_finite(memory_use.lerp(lost, _MEMORY_USE_RATE), memory_use)
+            memory_use = if_finite(memory_use.lerp(lost, _MEMORY_USE_RATE), memory_use)
             critic_weight, surplus = critic_weight * with_memory, surplus * with_memory
         if settings.center_values:
             # Following the critic's mean error, and not the mean return, keeps the two from overshooting together.
-            center = _if_finite(center + _CENTER_RATE * pool(surplus).mean(), center)
+            center = if_finite(center + _CENTER_RATE * pool(surplus).mean(), center)
 
-        actor_loss, entropy = self._actor_loss(rollout, targets, value, scale, settings)
+        credit = targets.credit
+        if settings.advantage_lambda < settings.gae_lambda and isinstance(self.distribution, _WITH_CLASSES):
+            # The luck of a rollout's later steps would drown what one choice among many has earned.
+            credit = targets_at(settings.advantage_lambda, settings.value_convention).credit
+        advantage = (credit - value[: len(credit)]).detach() / scale
+        actor_loss, entropy = self._actor_loss(rollout, targets, advantage, scale, settings)
         errors = self.critic_errors(rollout.features[targets.first_state : -1].detach(), returns, settings)
         losses = {"actor": Loss(actor_loss), "critic": Loss(critic_weight * errors)}
         metrics = {
@@ -194,12 +197,11 @@ class ActorCritic(nn.Module):
         return Returns(returns[0], running_range, center, memory_use), losses, metrics
 
     def _actor_loss(
-        self, rollout: Rollout, targets: Targets, value: Tensor, scale: Tensor, settings: BehaviorSettings
+        self, rollout: Rollout, targets: Targets, advantage: Tensor, scale: Tensor, settings: BehaviorSettings
     ) -> tuple[Tensor, Tensor]:
         """Give the loss and the entropy for each action that earns a return, both (steps, N)."""
         credited, weight, distribution = len(targets.credit), targets.actor_weight, self.distribution
         output, draw = rollout.actor_output[:credited], rollout.draw[:credited]
-        advantage = (targets.credit - value[:credited]).detach() / scale
         entropy = distribution.entropy(output, draw)
         objective = settings.ent_coef * entropy
         if settings.saturation_coef:

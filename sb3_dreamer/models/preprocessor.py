@@ -7,11 +7,10 @@ from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
-from sb3_dreamer.maths.transforms import restore_tails, squash_tails, symexp, symlog
+from sb3_dreamer.maths.transforms import LINEAR_RANGE, restore_tails, squash_tails, symexp, symlog
 from sb3_dreamer.models.blocks.pictures import PictureScaler
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
-_LINEAR_RANGE = 5.0  # standard deviations, beyond which a spike grows only by its logarithm
 _LARGEST_PREDICTION = 7.0  # which stands for about 11 standard deviations
 _LARGEST_RUNAWAY = 20.0  # about 3 million
 _LARGEST_TANH = 0.999  # nearer to 1, the inverse would only magnify the reward head's error
@@ -83,7 +82,7 @@ class Preprocessor(nn.Module):
         """Scale an observation to float32. One-hot entries stay as they are."""
         scaled = observation | {name: scaler(observation[name]) for name, scaler in self.pictures.items()}
         if (vector := observation.get(VECTOR)) is not None:
-            vector = vector if self.sensors is None else squash_tails(self.sensors(vector), _LINEAR_RANGE)
+            vector = vector if self.sensors is None else squash_tails(self.sensors(vector), LINEAR_RANGE)
             scaled[VECTOR] = symlog(vector.float()) if self._symlog else vector.float()
         return scaled
 
@@ -93,7 +92,7 @@ class Preprocessor(nn.Module):
         if (vector := scaled.get(VECTOR)) is not None:
             vector = symexp(vector) if self._symlog else vector
             if self.sensors is not None:
-                vector = self.sensors.inverse(restore_tails(vector.double(), _LINEAR_RANGE))
+                vector = self.sensors.inverse(restore_tails(vector.double(), LINEAR_RANGE))
             observation[VECTOR] = vector
         return observation
 

@@ -12,6 +12,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.latents import CategoricalLatent, GaussianLatent
 from sb3_dreamer.maths.mixture import Mixture, MixtureLatent
 from sb3_dreamer.maths.records import Metrics, State
+from sb3_dreamer.maths.running import follow_root_mean_square
 from sb3_dreamer.models.blocks.cells import CELLS, Cell
 from sb3_dreamer.models.blocks.layers import LayerFactory
 
@@ -239,10 +240,8 @@ class MixtureRSSM(RSSM):
     def follow_changes(self, states: State, is_first: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
         sensors, follows = states.stochastic[..., : self.sensors], ~is_first[1:, :, None]
         squares = pool((sensors[1:] - sensors[:-1]).square() * follows).mean((0, 1))
-        rate = self.changes_seen.add_(1).reciprocal().clamp(min=_CHANGE_RATE)
         size = self.change_size[: self.sensors]
-        moved = size.square().lerp(squares, rate).sqrt().clamp(min=_SMALLEST_CHANGE)
-        size.copy_(moved.where(moved.isfinite(), size))
+        follow_root_mean_square(size, self.changes_seen, squares, _CHANGE_RATE, _SMALLEST_CHANGE)
 
     def _of_cell(self, state: State) -> State:
         return state._replace(recurrent=state.recurrent[..., : self.cell_size]) if self._keeps_change else state

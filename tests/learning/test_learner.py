@@ -289,6 +289,7 @@ CHANGED = dict(
     imagination_fraction=0.25,
     value_convention="arrival",
     actor_gradient="reinforce",
+    advantage_lambda=0.1,
     ent_coef=1.0,
     saturation_coef=1.0,
     memoryless_fraction=0.5,
@@ -312,6 +313,7 @@ CHANGED = dict(
 NEEDED_PARTS = dict(
     reconstruction_coef=dict(policy_kwargs=dict(latent="gaussian")),
     free_nats_per_step=dict(free_nats=3, policy_kwargs=dict(latent="gaussian")),
+    advantage_lambda=dict(wrapper=lambda _: Echo(discrete=True)),
     novelty_coef=dict(wrapper=lambda env: TransformReward(env, lambda _: 0.0)),
     redundancy_coef=dict(representation="decoder_free"),
     disagreement_coef=dict(exploration="plan2explore"),

@@ -115,6 +115,21 @@ def test_reinforce_has_the_score_function_gradient_and_no_other():
     assert not x.rollout.features.requires_grad
 
 
+@pytest.mark.parametrize(("limit", "lambda_"), [(0.5, 0.5), (1.0, LAMBDA)])
+def test_discrete_actions_are_scored_by_returns_of_a_limited_lambda_and_the_critic_is_not(limit, lambda_):
+    plain = dict(ent_coef=0, scale_returns=False, slow_critic="none", policy_kwargs={"critic_head": "gaussian"})
+    x = Imagined("dreamer-v3", Echo(discrete=True), advantage_lambda=limit, **plain)
+
+    def returns(lambda_):
+        found = [x.v[H]]
+        for i in reversed(range(H)):
+            found.insert(0, x.r[i + 1] + x.d[i + 1] * ((1 - lambda_) * x.v[i + 1] + lambda_ * found[0]))
+        return torch.stack(found[:H])
+
+    weights, log_prob = x.d[:H].cumprod(0), x.agent.distribution.log_prob(x.rollout.actor_output, x.rollout.draw)
+    x.check([weights * log_prob * (returns(lambda_) - x.v[:H])], [weights * (x.v[:H] - returns(LAMBDA)) ** 2 / 2])
+
+
 def test_the_dynamics_gradient_matches_finite_differences():
     learner, batch, noise = with_batch("dreamer-v1", horizon=1, value_convention="future")
     perturb(learner.policy.world_model, 0.3)

@@ -166,3 +166,13 @@ def test_a_head_fitted_to_a_raw_value_predicts_that_value(kind):
         head.loss(output, target).backward()
         optimizer.step()
     assert head.mean(output).item() == pytest.approx(-37.5, rel=1e-3)
+
+
+@pytest.mark.parametrize(("norm", "spread"), [("layer", 0.25), ("rms", 0.25), ("none", 1.0)])
+def test_hidden_weights_start_small_only_where_a_norm_undoes_that(norm, spread):
+    torch.manual_seed(0)
+    actor = policy_of("MlpPolicy", size="small", norm=norm).actor_critic.actor
+    *hidden, _ = (layer for layer in actor if isinstance(layer, nn.Linear))
+    assert [layer.weight.std().item() * layer.in_features**0.5 for layer in hidden] == pytest.approx([spread] * 2, 0.03)
+    gains = [layer.weight.unique().item() for layer in actor if isinstance(layer, nn.LayerNorm | nn.RMSNorm)]
+    assert gains == ([] if norm == "none" else [2, 2])

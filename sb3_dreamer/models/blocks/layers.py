@@ -147,8 +147,10 @@ class LayerFactory:
     def hidden(self, inputs: int, width: int, depth: int = 1) -> nn.Sequential:
         """Stack ``depth`` hidden layers."""
         layers: list[nn.Module] = []
+        # A norm undoes the scale, so smaller weights give the same outputs, and training outweighs them sooner.
+        scale = 1.0 if self.architecture.norm == "none" else self.architecture.hidden_scale
         for index in range(depth):
-            layers += [self.linear(width if index else inputs, width), *self.activation(width)]
+            layers += [self.linear(width if index else inputs, width, scale=scale), *self.activation(width)]
         return nn.Sequential(*layers)
 
     def mlp(self, inputs: int, width: int, depth: int, outputs: int, scale: float = 1.0) -> nn.Sequential:
@@ -163,7 +165,9 @@ class LayerFactory:
     def _norm(self, width: int) -> list[nn.Module]:
         if self.architecture.norm == "none":
             return []
-        return [(RMSNorm if self.architecture.norm == "rms" else LayerNorm)(width, eps=_NORM_EPS)]
+        norm = (RMSNorm if self.architecture.norm == "rms" else LayerNorm)(width, eps=_NORM_EPS)
+        nn.init.constant_(norm.weight, self.architecture.norm_gain)
+        return [norm]
 
 
 @contextmanager

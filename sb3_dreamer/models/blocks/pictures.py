@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.maths.transforms import squash_tails
+from sb3_dreamer.maths.running import follow_root_mean_square
+from sb3_dreamer.maths.transforms import LINEAR_RANGE, squash_tails
 
 Shape = tuple[int, int, int]  # height, width, channels
 
 _TOTAL_VARIANCE = 100.0  # of a centred picture, whatever its size and contrast
 _RATE, _SMALLEST_SCALE, _SMALLEST_MOMENT = 0.001, 0.01, 0.02
-_LINEAR_RANGE = 5.0  # of a scaled moment
 
 
 def shrinkage(architecture: Architecture, shape: Shape) -> int:
@@ -62,13 +62,12 @@ class Moments(nn.Module):
         self.register_buffer("batches_seen", torch.zeros(()))
 
     def forward(self, pictures: Tensor) -> Tensor:
-        return squash_tails(self._sums(pictures) / self.scale, _LINEAR_RANGE)
+        return squash_tails(self._sums(pictures) / self.scale, LINEAR_RANGE)
 
     def follow(self, pictures: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
         """Move the scales towards those of (T, B, ...) pictures."""
         squares = pool(self._sums(pictures).square().mean((0, 1))[None]).mean(0)
-        rate = self.batches_seen.add_(1).reciprocal().clamp(min=_RATE)
-        self.scale.copy_(self.scale.square().lerp(squares, rate).sqrt().clamp(min=_SMALLEST_MOMENT))
+        follow_root_mean_square(self.scale, self.batches_seen, squares, _RATE, _SMALLEST_MOMENT)
 
     def _sums(self, pictures: Tensor) -> Tensor:
         return F.linear(pictures.flatten(-3), self.weights)
