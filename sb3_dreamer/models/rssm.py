@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -49,8 +50,9 @@ class RSSM(nn.Module, ABC):
         self.recurrent_size = self.cell_size + beside_cell
         self.feature_size = self.recurrent_size + self.latent.size
         self.for_outcomes = range(0)  # the features that the actor and the critic do not read
+        layers = LayerFactory(replace(architecture, norm_gain=1.0))  # a louder input would drown what the cell recalls
         self.cell: Cell = CELLS[architecture.cell](
-            LayerFactory(architecture), self.cell_size, self.latent.size, action_size, architecture.rssm_width
+            layers, self.cell_size, self.latent.size, action_size, architecture.rssm_width
         )
 
     def initial(self, count: int, device: torch.device) -> State:

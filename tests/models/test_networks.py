@@ -176,3 +176,8 @@ def test_hidden_weights_start_small_only_where_a_norm_undoes_that(norm, spread):
     assert [layer.weight.std().item() * layer.in_features**0.5 for layer in hidden] == pytest.approx([spread] * 2, 0.03)
     gains = [layer.weight.unique().item() for layer in actor if isinstance(layer, nn.LayerNorm | nn.RMSNorm)]
     assert gains == ([] if norm == "none" else [2, 2])
+
+
+def test_the_gain_of_norms_leaves_the_recurrent_cell_alone():
+    cell = policy_of("MlpPolicy", norm_gain=3).world_model.rssm.cell
+    assert [layer.weight.unique().item() for layer in cell.modules() if isinstance(layer, nn.LayerNorm)] == [1, 1]
