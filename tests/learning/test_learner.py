@@ -312,7 +312,7 @@ CHANGED = dict(
 
 NEEDED_PARTS = dict(
     reconstruction_coef=dict(policy_kwargs=dict(latent="gaussian")),
-    free_nats_per_step=dict(free_nats=3, policy_kwargs=dict(latent="gaussian")),
+    free_nats_per_step=dict(free_nats=8, policy_kwargs=dict(latent="gaussian")),  # amid the steps' KLs
     advantage_lambda=dict(wrapper=lambda _: Echo(discrete=True)),
     novelty_coef=dict(wrapper=lambda env: TransformReward(env, lambda _: 0.0)),
     redundancy_coef=dict(representation="decoder_free"),
