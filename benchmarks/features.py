@@ -27,8 +27,6 @@ from sb3_dreamer import Dreamer, make_env
 Make = Callable[[], gym.Env]
 Rows = Iterator[tuple[list[str], bool]]  # each with whether its target is met
 _PEERS = FOLDER / "features-peers.json"
-# Its actions have no later effects, and sb3-contrib's own example lowers gamma too. The default learns it more slowly.
-_FOR_A_BANDIT = dict(gamma=0.4, horizon=1, imagination_fraction=1.0, ent_coef=0.05)
 
 
 def peer_result(name: str, seed: int, run: Callable[[int], Any]) -> Any:
@@ -80,7 +78,7 @@ def row(task: str, target: str, runs: list[tuple[str, bool]], others: str) -> tu
     return [task, target, "; ".join(text for text, _ in runs), f"{met} of {len(runs)}", others], met == len(runs)
 
 
-def masked_task(name: str, make: Make, episodes: int, settings: Any, seeds: list[int], peer_seeds: list[int]) -> Rows:
+def masked_task(name: str, make: Make, episodes: int, seeds: list[int], peer_seeds: list[int]) -> Rows:
     """Match MaskablePPO's score after 50,000 steps in a fifth of them. An illegal action ends the benchmark."""
     measure = partial(score, make=make, episodes=episodes)
 
@@ -88,7 +86,7 @@ def masked_task(name: str, make: Make, episodes: int, settings: Any, seeds: list
         return measure(MaskablePPO("MlpPolicy", make(), seed=seed, device="cpu").learn(50_000))
 
     peers = [peer_result(f"{name}, MaskablePPO", seed, run_peer) for seed in peer_seeds]
-    runs = [train_until(dreamer(make, seed, **settings), measure, np.mean(peers), 10_000, 1000) for seed in seeds]
+    runs = [train_until(dreamer(make, seed), measure, np.mean(peers), 10_000, 1000) for seed in seeds]
     others = f"MaskablePPO: {'; '.join(f'{each:.3g}' for each in peers)} at 50,000"
     yield row(name, f"Return {np.mean(peers):.3g} by 10,000", runs, others)
 
@@ -171,8 +169,8 @@ _WALK, _RUN = (partial(make_env, f"dm_control/walker-{task}-v0", action_repeat=2
 _INVALID = partial(InvalidActionEnvDiscrete, 80, n_invalid_actions=60)
 _UPRIGHT = partial(gym.make, "Pendulum-v1")
 GROUPS: dict[str, Callable[[list[int], list[int]], Rows]] = {
-    "tic-tac-toe": partial(masked_task, "Tic-tac-toe", lambda: tasks.Referee(tasks.TicTacToe()), 1000, {}),
-    "invalid-actions": partial(masked_task, "Invalid actions", lambda: tasks.Referee(_INVALID()), 10, _FOR_A_BANDIT),
+    "tic-tac-toe": partial(masked_task, "Tic-tac-toe", lambda: tasks.Referee(tasks.TicTacToe()), 1000),
+    "invalid-actions": partial(masked_task, "Invalid actions", lambda: tasks.Referee(_INVALID()), 10),
     "goals": goals,
     "known": known,
     "pendulum": partial(
