@@ -51,6 +51,13 @@ def arrival_returns(r, d, v):
     return returns
 
 
+def future_returns(r, d, v, lambda_=LAMBDA):
+    returns = [v[H]]
+    for i in reversed(range(H)):
+        returns.insert(0, r[i + 1] + d[i + 1] * ((1 - lambda_) * v[i + 1] + lambda_ * returns[0]))
+    return torch.stack(returns[:H])
+
+
 def test_v1_bootstraps_from_the_live_critic_and_leaves_out_the_start():
     x = Imagined("dreamer-v1")
     returns, weights = arrival_returns(x.r, x.d, x.v), {i: x.d[1:i].prod(0) for i in range(1, H)}
@@ -87,10 +94,8 @@ def test_v3_scales_only_the_advantage_and_regularises_towards_the_slow_critic(re
     assert not torch.allclose(v, slow)
     x.score()
 
-    returns = [v[H]]
-    for i in reversed(range(H)):
-        returns.insert(0, x.r[i + 1] + x.d[i + 1] * ((1 - LAMBDA) * v[i + 1] + LAMBDA * returns[0]))
-    low, high = 0.01 * np.percentile(torch.stack(returns[:H]).detach(), [5, 95])
+    returns = future_returns(x.r, x.d, v)
+    low, high = 0.01 * np.percentile(returns.detach(), [5, 95])
     assert (high - low < 1) == floored
     actor_terms, critic_terms = [], []
     for i in range(H):
@@ -119,15 +124,9 @@ def test_reinforce_has_the_score_function_gradient_and_no_other():
 def test_discrete_actions_are_scored_by_returns_of_a_limited_lambda_and_the_critic_is_not(limit, lambda_):
     plain = dict(ent_coef=0, scale_returns=False, slow_critic="none", policy_kwargs={"critic_head": "gaussian"})
     x = Imagined("dreamer-v3", Echo(discrete=True), advantage_lambda=limit, **plain)
-
-    def returns(lambda_):
-        found = [x.v[H]]
-        for i in reversed(range(H)):
-            found.insert(0, x.r[i + 1] + x.d[i + 1] * ((1 - lambda_) * x.v[i + 1] + lambda_ * found[0]))
-        return torch.stack(found[:H])
-
+    of_actor, of_critic = (future_returns(x.r, x.d, x.v, each) for each in (lambda_, LAMBDA))
     weights, log_prob = x.d[:H].cumprod(0), x.agent.distribution.log_prob(x.rollout.actor_output, x.rollout.draw)
-    x.check([weights * log_prob * (returns(lambda_) - x.v[:H])], [weights * (x.v[:H] - returns(LAMBDA)) ** 2 / 2])
+    x.check([weights * log_prob * (of_actor - x.v[:H])], [weights * (x.v[:H] - of_critic) ** 2 / 2])
 
 
 def test_the_dynamics_gradient_matches_finite_differences():
