@@ -19,7 +19,18 @@ import numpy as np
 import onnxruntime
 import torch
 
-from benchmarks.known_tasks import Battery, Bet, CoinToss, Corridor, Drift, Investment, OtherUnits, Risk, Tank
+from benchmarks.known_tasks import (
+    Battery,
+    Bet,
+    CoinToss,
+    Corridor,
+    Drift,
+    Investment,
+    NoisyRewards,
+    OtherUnits,
+    Risk,
+    Tank,
+)
 from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import DreamEnv, Dreamer, export_onnx
 
@@ -142,6 +153,9 @@ TASKS = {
         lambda _: gym.make("Pendulum-v1"),
         2000,
         [Check("return", mean_return, _UPRIGHT), Check("without the state", return_without_state, _UPRIGHT)],
+    ),
+    "pendulum-with-noisy-rewards": Task(
+        lambda _: NoisyRewards(gym.make("Pendulum-v1")), 4000, [Check("return", mean_return, 2 * _UPRIGHT)]
     ),
     "pendulum-in-other-units": Task(
         pendulum_in_other_units,

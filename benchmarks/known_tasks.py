@@ -185,6 +185,14 @@ class Drift(Counted):
         return self.state.astype(np.float32), -cost, False, self.steps == 100
 
 
+class NoisyRewards(gym.Wrapper):
+    """Adds noise with a spread of 10 to each reward. ``info["reward"]`` is the env's own."""
+
+    def step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, self.np_random.normal(float(reward), 10), terminated, truncated, info | {"reward": reward}
+
+
 class OtherUnits(gym.Wrapper):
     """Gives each sensor a scale from 1e-6 to 1e6 and an offset of up to 1e9 times that, and scales and shifts rewards.
 

@@ -90,6 +90,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param free_nats_per_step: Apply that floor at each step, not to the batch's mean
     :param reward_transform: Squash rewards before learning from them
     :param discount_in_continue: Have the continue head predict ``gamma`` where an episode goes on, not 1
+    :param fit_first_rows: Also fit the reward and continue heads to each episode's first row, which follows no step
     :param gamma: Discount
     :param gae_lambda: Lambda of the returns
     :param horizon: Steps imagined
@@ -113,6 +114,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param max_grad_norm: Limit on the gradient norm of the world model, of the actor and of the critic; 0 for none
     :param adaptive_clip: Limit on each tensor's gradient norm, relative to its weights' norm; 0 for none
     :param weight_decay: Share by which weights shrink at each update
+    :param input_sparsity: Share of the learning rate by which the world model's input weights move towards zero
     :param warmup_updates: Updates over which the learning rates rise from 0
     :param async_collection: Step the envs while updates run. With ``"real_time"``, acting never waits for them
     :param acting_device: Where that acting runs; by default, on ``device``
@@ -168,6 +170,7 @@ class Dreamer(ModelBasedAlgorithm):
         free_nats_per_step: bool | None = None,
         reward_transform: Literal["none", "tanh"] | None = None,
         discount_in_continue: bool | None = None,
+        fit_first_rows: bool | None = None,
         gamma: float | None = None,
         gae_lambda: float | None = None,
         horizon: int | None = None,
@@ -191,6 +194,7 @@ class Dreamer(ModelBasedAlgorithm):
         max_grad_norm: float | None = None,
         adaptive_clip: float | None = None,
         weight_decay: float | None = None,
+        input_sparsity: float | None = None,
         warmup_updates: int | None = None,
         async_collection: bool | Literal["real_time"] | None = None,
         acting_device: torch.device | str | None = None,

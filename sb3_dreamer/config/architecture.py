@@ -65,6 +65,8 @@ class Architecture(Checked):
     discrete_sensors: bool = False
     step_features: bool = False
     terminal_rewards: bool = False
+    reward_smoothing: NonNegative = 0.0
+    averaged_endings: bool = False
     largest_image_side: Annotated[int, Number(1, 4096, whole=True)] = 4096
     image_moments: Annotated[int, Number(0, 8, whole=True)] = 0
     center_images: bool = False

@@ -261,8 +261,10 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if task.continuous_actions == 1:  # with more, the wider noise of the plain Gaussian finds good behaviour sooner
         preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"))
     if not task.continuous_actions:  # no gradient passes through these rollouts, so long ones are cheap and sound
-        rollouts: Any = dict(horizon=10) if task.image_channels else dict(horizon=15, imagination_fraction=0.25)
-        preset = preset.but(**rollouts, ent_coef=3e-3)
+        horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
+        preset = preset.but(horizon=horizon, imagination_fraction=fraction, ent_coef=3e-3)
+    elif not task.image_channels:  # it can slow the learning of memory, and only a gradient needs a smooth reward
+        preset = preset.but(architecture=dict(reward_smoothing=0.5))
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64
@@ -292,12 +294,14 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         normalize_rewards=True,
         reward_head="robust",
         terminal_rewards=True,
+        averaged_endings=True,
         step_features=True,
         critic_head="square",
         head_output_scale=0.01,
     ),
     gamma=0.99,
     discount_in_continue=False,
+    fit_first_rows=False,
     reconstruction_coef=3.0,
     reward_coef=300.0,
     continue_coef=30.0,
@@ -318,6 +322,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     optimizer="adam",
     max_grad_norm=1000.0,
     adaptive_clip=0.0,
+    input_sparsity=0.1,
     warmup_updates=0,
     buffer_size=1_000_000,
     batch_length=16,

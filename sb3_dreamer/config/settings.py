@@ -46,6 +46,7 @@ class WorldModelSettings(Checked):
     free_nats_per_step: bool
     reward_transform: Literal["none", "tanh"]
     redundancy_coef: NonNegative = 0.05
+    fit_first_rows: bool = True
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class OptimizerSettings(Checked):
     adaptive_clip: NonNegative
     weight_decay: Fraction
     warmup_updates: CountOrZero
+    input_sparsity: Fraction = 0.0
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,8 @@ class Imagination:
         """Predict the reward on arriving at a state, and the probability that it is not terminal, both (B,)."""
         settings = self._settings.world_model
         # Told that the discount is in it already, the world model gives the continue head's own output.
-        reward, goes_on = self.policy.world_model.outcomes(state.features, replace(settings, discount_in_continue=True))
+        undiscounted = replace(settings, discount_in_continue=True)
+        reward, goes_on = self.policy.world_model.outcomes(state.features, undiscounted, averaged=True)
         if settings.discount_in_continue:
             goes_on = (goes_on / settings.gamma).clamp(max=1)
         return self.units.reward_to_env(reward, settings.reward_transform), goes_on.cpu().numpy()

@@ -84,7 +84,7 @@ class WorldModelLearning(Component):
         self.trains = {"world_model": Trained(world_model, "world_model")}
 
     def noise(self, batch: Batch, settings: Settings, generator: Generator | None) -> Tensor:
-        return self._model.rssm.latent.noise(batch.reward.shape, batch.reward.device, generator)
+        return self._model.noise(batch.reward.shape, batch.reward.device, generator)
 
     def terms(self, forward: Forward, noise: Tensor) -> Terms:
         replayed, losses, metrics = self._model.losses(forward.batch, noise, forward.settings.world_model)
@@ -147,6 +147,8 @@ class BehaviorLearning(Component):
         with frozen(self._model):
             rollout = self._agent.imagine(self._model.rssm, start, noise, settings.behavior, legality)
             task_reward, discount = self._model.outcomes(rollout.features, settings.world_model)
+        if not settings.world_model.fit_first_rows:  # the model cannot judge a start that is one, but replay knows
+            discount = torch.cat([settings.behavior.gamma * alive.unsqueeze(0), discount[1:]])
         reward = self._reward(rollout, task_reward, forward)
         returns, losses, metrics = self._agent.losses(rollout, reward, discount, alive, settings.behavior, forward.pool)
         return Terms(self._prefixed(losses), self._prefixed(metrics), Imagined(noise.starts, rollout, returns))
@@ -203,7 +205,11 @@ class ReplayCritic(Component):
         return settings.behavior.replay_critic_coef > 0
 
     def terms(self, forward: Forward, noise: None) -> Terms:
-        (batch, states), imagined, settings = forward.replayed, forward.results["behavior"], forward.settings.behavior
+        (batch, states, _), imagined, settings = (
+            forward.replayed,
+            forward.results["behavior"],
+            forward.settings.behavior,
+        )
         errors = self._agent.replay_errors(
             states.features, batch, imagined.starts, imagined.returns.of_starts, settings
         )

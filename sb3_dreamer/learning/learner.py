@@ -26,6 +26,7 @@ from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.fast_path import FastPath
 from sb3_dreamer.runtime.randomness import as_global_torch_generator
 from sb3_dreamer.runtime.stopwatch import Stopwatch
+from sb3_dreamer.spaces.transfer import to_device
 
 _MOST_SKIPPED_IN_A_ROW = 50  # more than float16 needs to find its loss scale
 
@@ -119,7 +120,9 @@ class Learner:
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
+                first_new = replay.first_new_rows()
                 windows = near_windows(replay, count, scaled) if runs_away else replay.choose(count)
+                is_new = to_device(windows.rows >= first_new[windows.streams], replay.device)
                 if (earlier + done) % REFIT_INTERVAL == 0:
                     refit(preprocessor, replay, request.normalization, transform, self._ranks, bool(request.hindsight))
                     runs_away = preprocessor.runs_away
@@ -127,6 +130,7 @@ class Learner:
                     batch = replay.read(windows, request.normalization)
                 else:
                     batch, windows = request.hindsight.read(replay, windows, request.normalization)
+                batch = batch._replace(is_new=is_new)
                 noise = self.draw_noise(batch, request.generator, request.explores)
             if unwritten is not None:
                 self._write_back(replay, *unwritten)

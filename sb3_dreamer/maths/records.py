@@ -54,6 +54,7 @@ class Batch(NamedTuple):
     is_terminal: Tensor  # (T, B), bool: all later reward is zero
     context: Tensor | None  # (B, ...), the stored latent of the row before row 0
     extras: dict[str, Tensor] = {}  # noqa: RUF012  # each (T, B, ...), replay's further columns by name
+    is_new: Tensor | None = None  # (T, B), bool: not yet served by replay's queue of new rows
 
 
 class ImaginationNoise(NamedTuple):

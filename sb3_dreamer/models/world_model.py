@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Generator, Tensor, nn
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import WorldModelSettings
 from sb3_dreamer.maths.records import Batch, Loss, Losses, Metrics, Observation, State
-from sb3_dreamer.models.blocks.layers import LayerFactory
+from sb3_dreamer.models.blocks.layers import Averaged, LayerFactory
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead
 from sb3_dreamer.models.preprocessor import Preprocessor
+from sb3_dreamer.models.reward_smoothing import RewardSmoothing
 from sb3_dreamer.models.rssm import RSSM, RSSMS, Embedding
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import ObservationCodec
@@ -24,6 +26,7 @@ class Replayed(NamedTuple):
 
     batch: Batch  # with observations and rewards in the networks' units
     states: State  # (T, B, ...)
+    reward_errors: Tensor  # (T, B), constant
 
 
 class WorldModel(nn.Module):
@@ -45,6 +48,14 @@ class WorldModel(nn.Module):
         self.continue_head = LayerFactory(architecture).mlp(
             features, architecture.width, architecture.continue_layers, 1
         )
+        self.averaged_continue_head = Averaged(self.continue_head) if architecture.averaged_endings else None
+        blur = architecture.reward_smoothing
+        self.reward_smoothing = RewardSmoothing(blur, self.rssm.cell_size) if blur else None
+
+    @property
+    def input_weights(self) -> list[Tensor]:
+        """The first layers of the networks that predict a step, which choose what that depends on."""
+        return [next(each.parameters()) for each in (self.rssm.prior_net, self.reward_head, self.continue_head)]
 
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
@@ -57,14 +68,25 @@ class WorldModel(nn.Module):
         """Predict the observation in the units that :meth:`observe` takes, with logits for its discrete entries."""
         return self.preprocessor.inverse(self.preprocessor.bounded(self.decoder(self.rssm.decodable(state))))
 
-    def outcomes(self, features: Tensor, settings: WorldModelSettings) -> tuple[Tensor, Tensor]:
-        """Predict the scaled reward, and gamma times the probability of going on, both (...)."""
-        goes_on = self._continue_logit(features).sigmoid()
+    def outcomes(self, features: Tensor, settings: WorldModelSettings, averaged: bool = False) -> tuple[Tensor, Tensor]:
+        """Predict the scaled reward, and gamma times the probability of going on, both (...).
+
+        :param averaged: Use averaged weights if there are any. They lag, and training averages over updates anyway
+        """
+        head = (averaged and self.averaged_continue_head) or self.continue_head
+        goes_on = head(features).float().squeeze(-1).sigmoid()
         reward, *if_terminal = map(self.reward_head.mean, self.reward_head(features).chunk(self._reward_cases, -1))
         if if_terminal:
             chance = (goes_on / max(settings.gamma, 1e-6)).clamp(max=1) if settings.discount_in_continue else goes_on
             reward = if_terminal[0].lerp(reward, chance)
         return reward, goes_on * (1.0 if settings.discount_in_continue else settings.gamma)
+
+    def noise(self, shape: tuple[int, ...], device: torch.device, generator: Generator | None) -> Tensor:
+        """Draw what :meth:`losses` needs for ``shape`` rows: the latent's noise, and then any for smoothing."""
+        noise = self.rssm.latent.noise(shape, device, generator)
+        if self.reward_smoothing is None:
+            return noise
+        return torch.cat([noise, torch.randn(*shape, self.rssm.recurrent_size, device=device, generator=generator)], -1)
 
     def losses(self, batch: Batch, noise: Tensor, settings: WorldModelSettings) -> tuple[Replayed, Losses, Metrics]:
         """Filter a batch, and score the predictions of it."""
@@ -74,41 +96,49 @@ class WorldModel(nn.Module):
         start = rssm.initial(noise.shape[1], noise.device) if batch.context is None else rssm.unpack(batch.context)
         embedding = self._embed(batch.observation, scaled)
         filtered = rssm.observe(start, embedding, batch.action, batch.is_first, noise)
-        features = filtered.states.features
+        features = for_reward = filtered.states.features
+        if self.reward_smoothing is not None:
+            for_reward = self.reward_smoothing(filtered.states, noise[..., -rssm.recurrent_size :])
+        reward_loss, predicted = self._reward_loss(for_reward, reward, batch.is_terminal)
 
         def floored(kl: Tensor) -> Tensor:
             return (kl if settings.free_nats_per_step else kl.mean()).clamp(min=settings.free_nats)
 
         goes_on = ~batch.is_terminal * (settings.gamma if settings.discount_in_continue else 1.0)
+        continue_logit = self.continue_head(features).float().squeeze(-1)
         errors = {
             self.decoder.loss_name: self.decoder.loss(filtered.to_decode, scaled, embedding),
-            "reward": self._reward_errors(features, reward, batch.is_terminal),
-            "continue": F.binary_cross_entropy_with_logits(self._continue_logit(features), goes_on, reduction="none"),
+            "reward": reward_loss,
+            "continue": F.binary_cross_entropy_with_logits(continue_logit, goes_on, reduction="none"),
             "kl_prior": floored(filtered.kl_prior),
             "kl_posterior": floored(filtered.kl_posterior),
         }
+        if not settings.fit_first_rows:
+            errors |= {name: errors[name] * ~batch.is_first for name in ("reward", "continue")}
         losses = {name: Loss(values, getattr(settings, f"{name}_coef")) for name, values in errors.items()}
-        replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states)
+        replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, predicted - reward)
         return replayed, losses, {"kl": filtered.kl_prior, **filtered.metrics}
 
     def follow(self, replayed: Replayed, pool: Callable[[Tensor], Tensor]) -> None:
         """Move the running statistics towards those of a batch. ``pool`` joins all ranks' shares of a tensor."""
         self.rssm.follow_changes(replayed.states, replayed.batch.is_first, pool)
+        if self.averaged_continue_head is not None:
+            self.averaged_continue_head.follow(self.continue_head)
+        if self.reward_smoothing is not None:
+            self.reward_smoothing.follow(replayed.reward_errors, replayed.batch, pool)
         moments = self.encoder.moments.items() if isinstance(self.encoder, Encoder) else ()
         for name, follower in (*self.preprocessor.pictures.items(), *moments):
             follower.follow(replayed.batch.observation[name], pool)
 
-    def _reward_errors(self, features: Tensor, reward: Tensor, is_terminal: Tensor) -> Tensor:
+    def _reward_loss(self, features: Tensor, reward: Tensor, is_terminal: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the loss and the constant prediction, both (T, B)."""
         output, *if_terminal = self.reward_head(features).chunk(self._reward_cases, -1)
         if if_terminal:
             output = if_terminal[0].where(is_terminal.unsqueeze(-1), output)
         errors = self.reward_head.loss(output, reward)
         if isinstance(self.reward_head, RobustHead) and self.preprocessor.rewards is not None:
-            return errors + self.reward_head.ridge(self.preprocessor.rewards.rows_seen.float())
-        return errors
+            errors = errors + self.reward_head.ridge(self.preprocessor.rewards.rows_seen.float())
+        return errors, self.reward_head.mean(output.detach())
 
     def _embed(self, observation: Observation, scaled: Observation) -> Tensor:
         return self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)
-
-    def _continue_logit(self, features: Tensor) -> Tensor:
-        return self.continue_head(features).float().squeeze(-1)

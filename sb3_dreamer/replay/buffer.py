@@ -257,6 +257,10 @@ class SequenceReplayBuffer(ReplayBuffer):
         with self._lock:
             return self.read(self.choose(batch_size), Normalization(env))
 
+    def first_new_rows(self) -> np.ndarray:
+        """Give the row (n_envs,) of each stream that the online queue will serve next."""
+        return self._queue_start.copy()
+
     def choose(self, batch_size: int) -> Windows:
         """Have the sampler pick the windows of a batch."""
         self.require_sequence()
