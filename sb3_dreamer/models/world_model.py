@@ -95,10 +95,12 @@ class WorldModel(nn.Module):
         reward = self.preprocessor.scale_reward(batch.reward, settings.reward_transform).where(~batch.is_first, 0)
         start = rssm.initial(noise.shape[1], noise.device) if batch.context is None else rssm.unpack(batch.context)
         embedding = self._embed(batch.observation, scaled)
+        if self.reward_smoothing is not None:
+            noise, blur = noise.tensor_split([-rssm.recurrent_size], -1)
         filtered = rssm.observe(start, embedding, batch.action, batch.is_first, noise)
         features = for_reward = filtered.states.features
         if self.reward_smoothing is not None:
-            for_reward = self.reward_smoothing(filtered.states, noise[..., -rssm.recurrent_size :])
+            for_reward = self.reward_smoothing(filtered.states, blur)
         reward_loss, predicted = self._reward_loss(for_reward, reward, batch.is_terminal)
 
         def floored(kl: Tensor) -> Tensor:

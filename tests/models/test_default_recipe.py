@@ -74,7 +74,7 @@ def test_the_reward_for_an_ending_counts_as_much_as_the_ending_is_likely(discoun
 
     batch.is_terminal[2] = True
     errors = learner.evaluate(batch._replace(reward=0 * batch.reward), noise).losses["reward"].values
-    assert_close(errors, torch.where(batch.is_terminal, 5000, 0.5))
+    assert_close(errors, torch.where(batch.is_terminal, 5000, 0.5) * ~batch.is_first)
 
 
 def test_only_the_reward_and_the_ending_read_the_last_change_and_action():
@@ -146,7 +146,43 @@ def test_some_rollouts_show_the_actor_what_a_predict_with_no_state_does_and_the_
     is_first = batch.is_first.flatten()[imagined.starts]
     assert not is_first[:3].all()
     assert is_alike.all(-1).tolist() == [True] * 3 + is_first[3:].tolist()
-    assert evaluation.losses["critic"].values.any(0).tolist() == [False] * 3 + [True] * 9
+    goes_on = ~batch.is_terminal.flatten()[imagined.starts]
+    assert goes_on[:3].any()
+    assert evaluation.losses["critic"].values.any(0).tolist() == [False] * 3 + goes_on[3:].tolist()
+
+
+@pytest.mark.parametrize("fit_first_rows", [False, True])
+def test_a_first_row_follows_no_step_and_so_tells_nothing_of_rewards_or_endings(fit_first_rows):
+    learner, batch, noise = with_batch(fit_first_rows=fit_first_rows)
+    losses = learner.evaluate(batch, noise).losses
+    assert batch.is_first.any()
+    for name in ("reward", "continue"):
+        assert torch.equal(losses[name].values > 0, ~batch.is_first | fit_first_rows)
+
+
+def test_dreams_end_by_the_mean_of_the_last_updates_and_training_by_the_latest():
+    agent = tiny()
+    model, start = agent.policy.world_model, np.zeros((1, *agent.observation_space.shape))
+    model.continue_head[-1].weight.data.zero_()
+    for logit in [2.0, 0.0] * 300:
+        model.continue_head[-1].bias.data.fill_(logit)
+        model.averaged_continue_head.follow(model.continue_head)
+    assert agent.imagine(start, horizon=1).continues.item() == pytest.approx(1 / (1 + math.exp(-1)), abs=0.003)
+    _, discount = model.outcomes(torch.zeros(model.rssm.feature_size), agent._trainer.learner.settings.world_model)
+    assert discount.item() == pytest.approx(0.5 * agent.gamma)
+
+
+def test_input_weights_shrink_to_exactly_zero_unless_they_are_frozen():
+    learner = with_batch(input_sparsity=0.5)[0]
+    model = learner.policy.world_model
+    layers = model.rssm.prior_net[0], model.reward_head.mlp[0], model.continue_head[0], model.reward_head.mlp[3]
+    for layer in layers:
+        layer.weight.data[0, :3] = torch.tensor([0.3, -0.2, 0.01])
+    model.continue_head.requires_grad_(False)
+    learner.optimizers.set_learning_rates({"world_model": 0.1})
+    learner.optimizers.minimize(0 * layers[0].weight.sum(), learner.settings.optimizer)
+    expected = torch.tensor([[0.25, -0.15, 0]] * 2 + [[0.3, -0.2, 0.01]] * 2)
+    assert_close(torch.stack([layer.weight[0, :3] for layer in layers]), expected)
 
 
 def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():

@@ -89,7 +89,7 @@ def test_a_perfect_continue_head_discounts_by_gamma_exactly_once(inside):
 
 
 def test_only_terminations_enter_the_continue_target():
-    learner, batch, noise = with_batch(env=Echo(lengths=[2]), gamma=0.9, discount_in_continue=True)
+    learner, batch, noise = with_batch(env=Echo(lengths=[2]), gamma=0.9, discount_in_continue=True, fit_first_rows=True)
     set_output(learner.policy.world_model.continue_head[-1], 1.0)
     assert 0 < batch.is_terminal.sum() < batch.is_last.sum()
     target = 0.9 * (1 - batch.is_terminal.float().mean().item())
