@@ -55,6 +55,7 @@ def test_rates_and_the_time_split_are_logged(tmp_path):
     model = tiny(env=RepeatAction(Echo(lengths=[24]), 3))
     model.set_logger(configure(str(tmp_path), ["json"]))
     model.learn(32, log_interval=1)
+    model.logger.close()
     last = json.loads((tmp_path / "progress.json").read_text().splitlines()[-1])
     # The last episode took 8 steps of 3 frames, and 2 updates of 24 rows.
     assert last["speed/frames_per_s"] == pytest.approx(12 * last["speed/updates_per_s"])
@@ -83,6 +84,7 @@ def test_each_phase_is_charged_its_own_time_and_not_that_of_the_phases_inside(tm
     slowed(Dreamer, "_on_step", 3)  # in no phase
     model.set_logger(configure(str(tmp_path), ["json"]))
     model.learn(32, log_interval=1)
+    model.logger.close()
     last = json.loads((tmp_path / "progress.json").read_text().splitlines()[-1])
     seconds = {key[11:]: 88 * share for key, share in last.items() if key.startswith("time_share/") and share}
     assert seconds == pytest.approx({"env": 8, "collection": 16, "sampling": 40, "other": 24})
