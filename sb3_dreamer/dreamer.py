@@ -114,7 +114,6 @@ class Dreamer(ModelBasedAlgorithm):
     :param max_grad_norm: Limit on the gradient norm of the world model, of the actor and of the critic; 0 for none
     :param adaptive_clip: Limit on each tensor's gradient norm, relative to its weights' norm; 0 for none
     :param weight_decay: Share by which weights shrink at each update
-    :param input_sparsity: Share of the learning rate by which the world model's input weights move towards zero
     :param warmup_updates: Updates over which the learning rates rise from 0
     :param async_collection: Step the envs while updates run. With ``"real_time"``, acting never waits for them
     :param acting_device: Where that acting runs; by default, on ``device``
@@ -194,7 +193,6 @@ class Dreamer(ModelBasedAlgorithm):
         max_grad_norm: float | None = None,
         adaptive_clip: float | None = None,
         weight_decay: float | None = None,
-        input_sparsity: float | None = None,
         warmup_updates: int | None = None,
         async_collection: bool | Literal["real_time"] | None = None,
         acting_device: torch.device | str | None = None,

@@ -322,7 +322,6 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     optimizer="adam",
     max_grad_norm=1000.0,
     adaptive_clip=0.0,
-    input_sparsity=0.1,
     warmup_updates=0,
     buffer_size=1_000_000,
     batch_length=16,

@@ -106,7 +106,6 @@ class OptimizerSettings(Checked):
     adaptive_clip: NonNegative
     weight_decay: Fraction
     warmup_updates: CountOrZero
-    input_sparsity: Fraction = 0.0
 
 
 @dataclass(frozen=True)

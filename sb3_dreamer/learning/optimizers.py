@@ -44,7 +44,6 @@ class ParameterGroup(nn.Module):
         every = dict(module.named_parameters())
         chosen = {name: weight for name, weight in every.items() if weight.requires_grad or name in earlier} or every
         self.names, self.weights, self._left_out = list(chosen), list(chosen.values()), every.keys() - chosen.keys()
-        self._input_weights: list[Tensor] = getattr(module, "input_weights", [])
         self.sizes = [weight.numel() for weight in self.weights]
         for name, size in (("momentum", (sum(self.sizes),)), ("variance", (sum(self.sizes),)), ("learning_rate", ())):
             self.register_buffer(name, self.weights[0].new_zeros(size), persistent=False)
@@ -122,12 +121,6 @@ class ParameterGroup(nn.Module):
             if settings.weight_decay:
                 torch._foreach_mul_(weights, 1 - apply * settings.weight_decay)
             torch._foreach_sub_(weights, changes)
-        if settings.input_sparsity:
-            # An L1 penalty, outside the normalised step. Adam alone gives a useless input as large a step as any.
-            limit = apply * settings.input_sparsity * self.learning_rate
-            for weight in self._input_weights:
-                if weight.requires_grad:
-                    weight.sub_(weight.maximum(-limit).minimum(limit))
 
 
 class Optimizers(nn.Module):

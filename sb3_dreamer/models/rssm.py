@@ -42,7 +42,6 @@ class RSSM(nn.Module, ABC):
     """One step that observes, one that imagines, and the scan over replayed sequences."""
 
     latent: GaussianLatent | CategoricalLatent | MixtureLatent
-    prior_net: nn.Sequential
 
     def __init__(self, architecture: Architecture, action_size: int, beside_cell: int = 0) -> None:
         """``beside_cell`` counts the numbers of h that follow the cell's own."""

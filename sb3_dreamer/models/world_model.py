@@ -52,11 +52,6 @@ class WorldModel(nn.Module):
         blur = architecture.reward_smoothing
         self.reward_smoothing = RewardSmoothing(blur, self.rssm.cell_size) if blur else None
 
-    @property
-    def input_weights(self) -> list[Tensor]:
-        """The first layers of the networks that predict a step, which choose what that depends on."""
-        return [next(each.parameters()) for each in (self.rssm.prior_net, self.reward_head, self.continue_head)]
-
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
     ) -> State:

@@ -93,7 +93,6 @@ def test_both_parts_of_the_best_action_are_learnt(actor_gradient):
             return observation, (action["tool"] == 6) - abs(action["force"][0] - 3) / 2, *rest
 
     settings = dict(learning_starts=200, learning_rate=1e-2, batch_size=16, imagination_fraction=1.0, horizon=2)
-    settings |= dict(input_sparsity=0.01)  # at ten times the default's rate, this shrinks weights as the default does
     model = tiny(env=Best(), actor_gradient=actor_gradient, gamma=0.5, **settings).learn(200)
     model.train(150)
     action = model.predict(np.zeros(1), deterministic=True)[0]

@@ -306,7 +306,6 @@ CHANGED = dict(
     max_grad_norm=0.01,
     adaptive_clip=0.01,
     weight_decay=0.01,
-    input_sparsity=0.5,
     warmup_updates=10,
     fit_first_rows=True,
 )

@@ -172,19 +172,6 @@ def test_dreams_end_by_the_mean_of_the_last_updates_and_training_by_the_latest()
     assert discount.item() == pytest.approx(0.5 * agent.gamma)
 
 
-def test_input_weights_shrink_to_exactly_zero_unless_they_are_frozen():
-    learner = with_batch(input_sparsity=0.5)[0]
-    model = learner.policy.world_model
-    layers = model.rssm.prior_net[0], model.reward_head.mlp[0], model.continue_head[0], model.reward_head.mlp[3]
-    for layer in layers:
-        layer.weight.data[0, :3] = torch.tensor([0.3, -0.2, 0.01])
-    model.continue_head.requires_grad_(False)
-    learner.optimizers.set_learning_rates({"world_model": 0.1})
-    learner.optimizers.minimize(0 * layers[0].weight.sum(), learner.settings.optimizer)
-    expected = torch.tensor([[0.25, -0.15, 0]] * 2 + [[0.3, -0.2, 0.01]] * 2)
-    assert_close(torch.stack([layer.weight[0, :3] for layer in layers]), expected)
-
-
 def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():
     learner, batch, noise = with_batch(gamma=0.9, policy_kwargs=dict(head_output_scale=0))
     agent, settings, centers = learner.policy.actor_critic, learner.settings.behavior, []
