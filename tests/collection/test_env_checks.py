@@ -232,7 +232,7 @@ def test_updates_that_are_not_finite_are_skipped_and_counted_and_a_run_of_them_i
     assert model.logger.name_to_value["train/skipped_updates"] == 3
     with pytest.raises(ValueError, match="diverged"):
         model.train(50)
-    trained = [name for name in before if "slow_critic" not in name and name.endswith(("weight", "bias"))]
+    trained = [name for name, weight in model.policy.named_parameters() if weight.requires_grad]
     assert same(*({name: values[name] for name in trained} for values in (before, weights(model))))
 
 
