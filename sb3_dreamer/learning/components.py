@@ -205,11 +205,8 @@ class ReplayCritic(Component):
         return settings.behavior.replay_critic_coef > 0
 
     def terms(self, forward: Forward, noise: None) -> Terms:
-        (batch, states, _), imagined, settings = (
-            forward.replayed,
-            forward.results["behavior"],
-            forward.settings.behavior,
-        )
+        batch, states, _ = forward.replayed
+        imagined, settings = forward.results["behavior"], forward.settings.behavior
         errors = self._agent.replay_errors(
             states.features, batch, imagined.starts, imagined.returns.of_starts, settings
         )

@@ -26,7 +26,7 @@ class Replayed(NamedTuple):
 
     batch: Batch  # with observations and rewards in the networks' units
     states: State  # (T, B, ...)
-    reward_errors: Tensor  # (T, B), constant
+    reward_output: Tensor  # (T, B, ...), the reward head's, constant
 
 
 class WorldModel(nn.Module):
@@ -96,7 +96,7 @@ class WorldModel(nn.Module):
         features = for_reward = filtered.states.features
         if self.reward_smoothing is not None:
             for_reward = self.reward_smoothing(filtered.states, blur)
-        reward_loss, predicted = self._reward_loss(for_reward, reward, batch.is_terminal)
+        reward_loss, reward_output = self._reward_loss(for_reward, reward, batch.is_terminal)
 
         def floored(kl: Tensor) -> Tensor:
             return (kl if settings.free_nats_per_step else kl.mean()).clamp(min=settings.free_nats)
@@ -113,7 +113,7 @@ class WorldModel(nn.Module):
         if not settings.fit_first_rows:
             errors |= {name: errors[name] * ~batch.is_first for name in ("reward", "continue")}
         losses = {name: Loss(values, getattr(settings, f"{name}_coef")) for name, values in errors.items()}
-        replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, predicted - reward)
+        replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, reward_output)
         return replayed, losses, {"kl": filtered.kl_prior, **filtered.metrics}
 
     def follow(self, replayed: Replayed, pool: Callable[[Tensor], Tensor]) -> None:
@@ -122,20 +122,21 @@ class WorldModel(nn.Module):
         if self.averaged_continue_head is not None:
             self.averaged_continue_head.follow(self.continue_head)
         if self.reward_smoothing is not None:
-            self.reward_smoothing.follow(replayed.reward_errors, replayed.batch, pool)
+            errors = self.reward_head.mean(replayed.reward_output) - replayed.batch.reward
+            self.reward_smoothing.follow(errors, replayed.batch, pool)
         moments = self.encoder.moments.items() if isinstance(self.encoder, Encoder) else ()
         for name, follower in (*self.preprocessor.pictures.items(), *moments):
             follower.follow(replayed.batch.observation[name], pool)
 
     def _reward_loss(self, features: Tensor, reward: Tensor, is_terminal: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the loss and the constant prediction, both (T, B)."""
+        """Give the loss (T, B), and the constant output that it scores."""
         output, *if_terminal = self.reward_head(features).chunk(self._reward_cases, -1)
         if if_terminal:
             output = if_terminal[0].where(is_terminal.unsqueeze(-1), output)
         errors = self.reward_head.loss(output, reward)
         if isinstance(self.reward_head, RobustHead) and self.preprocessor.rewards is not None:
             errors = errors + self.reward_head.ridge(self.preprocessor.rewards.rows_seen.float())
-        return errors, self.reward_head.mean(output.detach())
+        return errors, output.detach()
 
     def _embed(self, observation: Observation, scaled: Observation) -> Tensor:
         return self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)
