@@ -28,6 +28,7 @@ from benchmarks.known_tasks import (
     Investment,
     NoisyRewards,
     OtherUnits,
+    Reach,
     Risk,
     Tank,
 )
@@ -142,6 +143,7 @@ TASKS = {
     "investment": Task(lambda _: Investment(), 2000, [Check("error in the amount", amount_error, 0, 0.1)]),
     "battery": Task(lambda _: Battery(), 3000, [Check("return", mean_return, 25_000)]),
     "drift": Task(lambda _: Drift(), 4000, [Check("return", mean_return, -20)]),
+    "reach": Task(lambda _: Reach(), 2000, [Check("return", mean_return, -35)]),
     "corridor-12": Task(lambda _: Corridor(12), 3000, [Check("return", mean_return, 1)]),
     "coin-toss": Task(
         lambda _: CoinToss(),

@@ -185,6 +185,27 @@ class Drift(Counted):
         return self.state.astype(np.float32), -cost, False, self.steps == 100
 
 
+class Reach(Counted):
+    """Fly a mass to a goal in three dimensions, which is new in each episode. Standing still scores -78."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (9,))
+    action_space = spaces.Box(-1, 1, (3,))
+
+    def begin(self) -> Any:
+        self.place, self.goal = self.np_random.uniform(-1, 1, (2, 3))
+        self.speed = np.zeros(3)
+        return self._sensors()
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        self.speed = 0.8 * self.speed + 0.3 * action
+        self.place = np.clip(self.place + 0.1 * self.speed, -2, 2)
+        cost = np.linalg.norm(self.place - self.goal) + 0.02 * action @ action
+        return self._sensors(), -cost, False, self.steps == 60
+
+    def _sensors(self) -> Any:
+        return np.concatenate([self.place, self.speed, self.goal], dtype=np.float32)
+
+
 class NoisyRewards(gym.Wrapper):
     """Adds noise with a spread of 10 to each reward. ``info["reward"]`` is the env's own."""
 

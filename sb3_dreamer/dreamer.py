@@ -104,6 +104,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param memoryless_fraction: Share of the rollouts in which the actor has no memory, as in a predict with no state
     :param novelty_coef: Weight of a reward for new states, paid only while all the env's rewards have been equal
     :param center_values: Have the critic predict the difference from the running mean return
+    :param paired_critic_coef: Weight of the critic's loss on pairs of rollouts that part at their first action
     :param scale_returns: Divide the actor's objective by the running range of the returns, if above 1
     :param slow_critic: Use a slow copy of the critic to bootstrap from, to regularise towards, or not at all
     :param tau: Share of the way that the slow critic moves
@@ -183,6 +184,7 @@ class Dreamer(ModelBasedAlgorithm):
         memoryless_fraction: float | None = None,
         novelty_coef: float | None = None,
         center_values: bool | None = None,
+        paired_critic_coef: float | None = None,
         scale_returns: bool | None = None,
         slow_critic: Literal["none", "bootstrap", "regularizer"] | None = None,
         tau: float | None = None,

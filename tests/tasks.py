@@ -43,7 +43,7 @@ class AnySpaces(gym.Env):
         return self.observation_space.sample(), {}
 
     def step(self, action):
-        assert self.action_space.contains(np.asarray(action)), action
+        assert self.action_space.contains(action if isinstance(action, tuple) else np.asarray(action)), action
         self.steps += 1
         return self.observation_space.sample(), 1.0, self.steps == 5, False, {}
 

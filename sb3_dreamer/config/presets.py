@@ -240,6 +240,7 @@ _V3 = Preset(
 
 _MOST_DIRECT_SENSORS, _MOST_DIRECT_CLASSES = 120, 256
 _LEAST_CODE_FOR_CLASSES = 24
+_MOST_SENSORS_FOR_DISTANCES = 16  # the larger tasks tried, all of them locomotion, start more slowly with them
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_PICTURES: dict[str, Any] = dict(
@@ -265,6 +266,8 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         preset = preset.but(horizon=horizon, imagination_fraction=fraction, ent_coef=3e-3)
     elif not task.image_channels:  # it can slow the learning of memory, and only a gradient needs a smooth reward
         preset = preset.but(architecture=dict(reward_smoothing=0.5))
+        if task.continuous_actions > 1 and sensors <= _MOST_SENSORS_FOR_DISTANCES:
+            preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=3.0)
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64

@@ -71,6 +71,12 @@ class BehaviorSettings(Checked):
     memoryless_fraction: Annotated[float, Number(0, 0.5)] = 0.0
     novelty_coef: NonNegative = 0.0
     center_values: bool = False
+    paired_critic_coef: NonNegative = 0.0
+
+    @property
+    def in_pairs(self) -> bool:
+        """Whether rollouts come in pairs. In a single step, the critic learns on no state where two would differ."""
+        return self.paired_critic_coef > 0 and self.horizon > 1
 
     def __post_init__(self) -> None:
         super().__post_init__()

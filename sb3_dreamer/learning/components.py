@@ -1,5 +1,6 @@
 """The parts of the objective. Each brings its own losses, parameters, noise and work after the step."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from torch import Generator, Tensor, nn
 
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.maths.novelty import novelty
+from sb3_dreamer.maths.pairs import paired, parting
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
 from sb3_dreamer.models.blocks.layers import frozen
@@ -127,14 +129,18 @@ class BehaviorLearning(Component):
         }
 
     def noise(self, batch: Batch, settings: Settings, generator: Generator | None) -> ImaginationNoise:
-        rows, device = batch.reward.numel(), batch.reward.device
-        shape = settings.behavior.horizon, max(1, round(settings.behavior.imagination_fraction * rows))
-        return ImaginationNoise(
-            starts=torch.rand(rows, device=device, generator=generator).argsort()[: shape[1]],
-            action=self._agent.distribution.noise(shape, device, generator),
-            prior=self._model.rssm.latent.noise(shape, device, generator),
-            masks=self._mask_head.noise(shape, device, generator) if self._mask_head else None,
-        )
+        rows, device, distribution = batch.reward.numel(), batch.reward.device, self._agent.distribution
+        count, in_pairs = max(1, round(settings.behavior.imagination_fraction * rows)), settings.behavior.in_pairs
+        shape = settings.behavior.horizon, math.ceil(count / 2) if in_pairs else count
+        starts = torch.rand(rows, device=device, generator=generator).argsort()[: shape[1]]
+        if in_pairs:
+            normal = torch.randn(*shape, distribution.noise_size, device=device, generator=generator)
+            starts, action = starts.repeat_interleave(2), distribution.noise_from_normal(parting(normal))
+        else:
+            action = distribution.noise(shape, device, generator)
+        sources = self._model.rssm.latent, self._mask_head
+        shared = [source.noise(shape, device, generator) for source in sources if source is not None]
+        return ImaginationNoise(starts, action, *(map(paired, shared) if in_pairs else shared))
 
     def terms(self, forward: Forward, noise: ImaginationNoise) -> Terms:
         settings = forward.settings

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sb3_dreamer.config.settings import OptimizerSettings
 from sb3_dreamer.maths.records import Metrics
+from sb3_dreamer.models.blocks.distances import SparseLinear
 
 _BETA1, _BETA2 = 0.9, 0.999
 _LAPROP_EPS = 1e-20
@@ -44,6 +45,7 @@ class ParameterGroup(nn.Module):
         every = dict(module.named_parameters())
         chosen = {name: weight for name, weight in every.items() if weight.requires_grad or name in earlier} or every
         self.names, self.weights, self._left_out = list(chosen), list(chosen.values()), every.keys() - chosen.keys()
+        self._sparse = [layer for layer in module.modules() if isinstance(layer, SparseLinear)]
         self.sizes = [weight.numel() for weight in self.weights]
         for name, size in (("momentum", (sum(self.sizes),)), ("variance", (sum(self.sizes),)), ("learning_rate", ())):
             self.register_buffer(name, self.weights[0].new_zeros(size), persistent=False)
@@ -121,6 +123,11 @@ class ParameterGroup(nn.Module):
             if settings.weight_decay:
                 torch._foreach_mul_(weights, 1 - apply * settings.weight_decay)
             torch._foreach_sub_(weights, changes)
+        for layer in self._sparse:
+            # Outside the normalised step, so a weight stays only if its gradient keeps to one sign.
+            if layer.weight.requires_grad:
+                limit = apply * self.learning_rate * layer.shrinkage
+                layer.weight.sub_(layer.weight.maximum(-limit).minimum(limit))
 
 
 class Optimizers(nn.Module):

@@ -12,6 +12,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import BehaviorSettings
 from sb3_dreamer.maths import action_distributions as distributions
 from sb3_dreamer.maths.mixed_actions import Mixed
+from sb3_dreamer.maths.pairs import as_large_as, difference_errors
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.returns import Targets, imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.maths.running import if_finite
@@ -137,8 +138,11 @@ class ActorCritic(nn.Module):
 
     def critic_errors(self, features: Tensor, returns: Tensor, settings: BehaviorSettings) -> Tensor:
         """Score the critic against constant ``returns``, and against the slow critic if that regularises it."""
+        return self._scored(self.critic(features), features, returns, settings)
+
+    def _scored(self, output: Tensor, features: Tensor, returns: Tensor, settings: BehaviorSettings) -> Tensor:
         anchors = [self.slow_critic.predict(features.detach())] if settings.slow_critic == "regularizer" else []
-        return self.critic.loss(self.critic(features), returns - self.value_center, *anchors)
+        return self.critic.loss(output, returns - self.value_center, *anchors)
 
     def losses(
         self,
@@ -185,8 +189,8 @@ class ActorCritic(nn.Module):
             credit = targets_at(settings.advantage_lambda, settings.value_convention).credit
         advantage = (credit - value[: len(credit)]).detach() / scale
         actor_loss, entropy = self._actor_loss(rollout, targets, advantage, scale, settings)
-        errors = self.critic_errors(rollout.features[targets.first_state : -1].detach(), returns, settings)
-        losses = {"actor": Loss(actor_loss), "critic": Loss(critic_weight * errors)}
+        critic_targets = targets._replace(returns=returns, critic_weight=critic_weight)
+        losses = {"actor": Loss(actor_loss)} | self._critic_losses(rollout, critic_targets, settings, pool)
         metrics = {
             "actor_entropy": entropy,
             "imagined_reward": reward[1:],
@@ -195,6 +199,19 @@ class ActorCritic(nn.Module):
             "return_scale": scale,
         } | ({"memory_use": memory_use} if settings.memoryless_fraction else {})
         return Returns(returns[0], running_range, center, memory_use), losses, metrics
+
+    def _critic_losses(
+        self, rollout: Rollout, targets: Targets, settings: BehaviorSettings, pool: Callable[[Tensor], Tensor]
+    ) -> Losses:
+        features, weight = rollout.features[targets.first_state : -1].detach(), targets.critic_weight
+        output = self.critic(features)
+        errors = weight * self._scored(output, features, targets.returns, settings)
+        if not settings.in_pairs:
+            return {"critic": Loss(errors)}
+        parted = slice(1 - targets.first_state, None)
+        values, centered = self.critic.mean(output), targets.returns - self.value_center
+        in_pairs = as_large_as(difference_errors(values[parted], centered[parted], weight[parted]), errors, pool)
+        return {"critic": Loss(errors), "paired_critic": Loss(in_pairs, settings.paired_critic_coef)}
 
     def _actor_loss(
         self, rollout: Rollout, targets: Targets, advantage: Tensor, scale: Tensor, settings: BehaviorSettings

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.transforms import TWOHOT_BINS, symexp, symlog, twohot_bins, twohot_loss, twohot_mean
+from sb3_dreamer.models.blocks.distances import distance_layers
 from sb3_dreamer.models.blocks.layers import LayerFactory
 
 _LARGEST_PULL = 0.25  # of one target on the usual value's output; standardised rewards have a spread of 1
@@ -27,6 +28,11 @@ class ScalarHead(nn.Module, ABC):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.mlp(features).float()
+
+    def measure_distances(self, architecture: Architecture, shrinkage: Tensor, depth: int) -> None:
+        """Put :func:`distance_layers` in place of the hidden layers."""
+        hidden = distance_layers(LayerFactory(architecture), shrinkage, architecture.width, depth)
+        self.mlp = nn.Sequential(*hidden, self.mlp[-1])
 
     def predict(self, features: Tensor) -> Tensor:
         """Give the prediction (...) for ``features``."""

@@ -50,6 +50,7 @@ class RSSM(nn.Module, ABC):
         self.recurrent_size = self.cell_size + beside_cell
         self.feature_size = self.recurrent_size + self.latent.size
         self.for_outcomes = range(0)  # the features that the actor and the critic do not read
+        self.redundant_code = slice(0)  # the part of z that is learned from sensors that z also holds
         layers = LayerFactory(replace(architecture, norm_gain=1.0))  # a louder input would drown what the cell recalls
         self.cell: Cell = CELLS[architecture.cell](
             layers, self.cell_size, self.latent.size, action_size, architecture.rssm_width
@@ -192,6 +193,7 @@ class MixtureRSSM(RSSM):
         beside_cell = self.latent.size * self._keeps_change + action_size * self._keeps_action
         super().__init__(architecture, action_size, beside_cell)
         self.for_outcomes = range(self.cell_size + numbers * architecture.latent_velocity, self.recurrent_size)
+        self.redundant_code = slice(self.sensors, numbers if self.sensors else 0)
         layers, width = LayerFactory(architecture), architecture.rssm_width
         inputs = self.feature_size - len(self.for_outcomes) + action_size
         self.prior_net = layers.mlp(inputs, width, architecture.prior_layers, self.latent.input_size, scale=0.1)

@@ -20,6 +20,8 @@ from sb3_dreamer.models.rssm import RSSM, RSSMS, Embedding
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import ObservationCodec
 
+_SHRINKAGE_OF_OBSERVED, _SHRINKAGE_OF_THE_REST = 0.1, 0.3
+
 
 class Replayed(NamedTuple):
     """A batch as the world model has seen it."""
@@ -27,6 +29,15 @@ class Replayed(NamedTuple):
     batch: Batch  # with observations and rewards in the networks' units
     states: State  # (T, B, ...)
     reward_output: Tensor  # (T, B, ...), the reward head's, constant
+
+
+def _shrinkage(rssm: RSSM) -> Tensor:
+    """Give each feature's L1 penalty (F,), so that what the observation can explain is not put down to the past."""
+    shrinkage = torch.full((rssm.feature_size,), _SHRINKAGE_OF_THE_REST)
+    observed = shrinkage[rssm.recurrent_size :]
+    observed[:] = _SHRINKAGE_OF_OBSERVED
+    observed[rssm.redundant_code] = _SHRINKAGE_OF_THE_REST
+    return shrinkage
 
 
 class WorldModel(nn.Module):
@@ -45,6 +56,8 @@ class WorldModel(nn.Module):
         self.reward_head = SCALAR_HEADS[architecture.reward_head](
             architecture, features, architecture.reward_layers, self._reward_cases
         )
+        if architecture.reward_distances and architecture.reward_layers:
+            self.reward_head.measure_distances(architecture, _shrinkage(self.rssm), architecture.reward_layers)
         self.continue_head = LayerFactory(architecture).mlp(
             features, architecture.width, architecture.continue_layers, 1
         )
