@@ -30,6 +30,7 @@ from benchmarks.known_tasks import (
     OtherUnits,
     Reach,
     Risk,
+    Stake,
     Tank,
 )
 from benchmarks.tables import command_line, markdown, publish
@@ -140,6 +141,7 @@ TASKS = {
     "rare-penalty": Task(lambda _: Bet(5, -100), 1500, _BETS),
     "rare-prize": Task(lambda _: Bet(-2, 100), 1500, _BETS),
     "late-penalty": Task(lambda _: Bet(5, -100, delay=5), 3000, _BETS),
+    "stake": Task(lambda _: Stake(), 2000, _BETS),
     "investment": Task(lambda _: Investment(), 2000, [Check("error in the amount", amount_error, 0, 0.1)]),
     "battery": Task(lambda _: Battery(), 3000, [Check("return", mean_return, 25_000)]),
     "drift": Task(lambda _: Drift(), 4000, [Check("return", mean_return, -20)]),

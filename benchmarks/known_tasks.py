@@ -71,6 +71,21 @@ class Bet(Counted):
         return clock, outcome * pays, bool(self.delay and pays), self.steps == 20, info
 
 
+class Stake(Counted):
+    """Stake any share of a sure 1 on a bet that pays 5, but -100 one time in ten. Its two sensors mean nothing."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(0, 1, (1,))
+
+    def begin(self) -> Any:
+        return self.np_random.normal(size=2).astype(np.float32)
+
+    def step(self, action: Any) -> Step:
+        self.steps, share = self.steps + 1, float(action[0])
+        outcome = -100 if self.np_random.random() < 0.1 else 5
+        return self.begin(), 1 - share + share * outcome, False, self.steps == 10, {"right": share < 0.1}
+
+
 class Corridor(Counted):
     """A sign at the start tells which way to turn at the end. Remembering scores 1, and guessing 0.5.
 
