@@ -65,7 +65,6 @@ class Architecture(Checked):
     discrete_sensors: bool = False
     step_features: bool = False
     terminal_rewards: bool = False
-    correct_by_action: bool = False
     reward_distances: bool = False
     reward_smoothing: NonNegative = 0.0
     averaged_endings: bool = False

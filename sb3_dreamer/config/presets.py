@@ -265,7 +265,7 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
         preset = preset.but(horizon=horizon, imagination_fraction=fraction, ent_coef=3e-3)
     elif not task.image_channels:  # it can slow the learning of memory, and only a gradient needs a smooth reward
-        preset = preset.but(architecture=dict(reward_smoothing=0.5, correct_by_action=True))
+        preset = preset.but(architecture=dict(reward_smoothing=0.5))
         if task.continuous_actions > 1 and sensors <= _MOST_SENSORS_FOR_DISTANCES:
             preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=3.0)
     if task.image_channels:

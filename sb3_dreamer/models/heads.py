@@ -13,7 +13,6 @@ from sb3_dreamer.models.blocks.layers import LayerFactory
 
 _LARGEST_PULL = 0.25  # of one target on the usual value's output; standardised rewards have a spread of 1
 _PRIOR_ROWS = 300.0  # the rows at which the ridge has weight 1
-_ACTION_GAIN = 1.5  # which mostly frees the action's few weights from the ridge
 
 
 class ScalarHead(nn.Module, ABC):
@@ -103,25 +102,13 @@ class RobustHead(SquareHead):
         super().__init__(architecture, feature_size, depth, count)
         inputs = architecture.width if depth else feature_size
         self.correction = LayerFactory(architecture).linear(inputs, count, scale=0.0)
-        self._action = slice(0)
-
-    def correct_by_action(self, architecture: Architecture, place: range) -> None:
-        """Let the correction also read the action, at ``place`` in the features.
-
-        The hidden layers show an action only as far as it moves the usual value. If it mostly moves a risk, the ridge
-        would flatten that, and the actor would follow the usual value.
-        """
-        inputs, self._action = self.correction.in_features + len(place), slice(place.start, place.stop)
-        self.correction = LayerFactory(architecture).linear(inputs, self.correction.out_features, scale=0.0)
 
     def forward(self, features: Tensor) -> Tensor:
         """Give the usual value, the correction, and the correction again with no gradient to the hidden layers."""
         *layers, last = self.mlp
-        hidden = features
         for layer in layers:
-            hidden = layer(hidden)
-        inputs = torch.cat([hidden, _ACTION_GAIN * features[..., self._action]], -1) if self._action.stop else hidden
-        outputs = last(hidden), self.correction(inputs), self.correction(inputs.detach())
+            features = layer(features)
+        outputs = last(features), self.correction(features), self.correction(features.detach())
         return torch.stack(outputs, -1).flatten(-2).float()
 
     def mean(self, output: Tensor) -> Tensor:

@@ -58,8 +58,6 @@ class WorldModel(nn.Module):
         )
         if architecture.reward_distances and architecture.reward_layers:
             self.reward_head.measure_distances(architecture, _shrinkage(self.rssm), architecture.reward_layers)
-        if architecture.correct_by_action and architecture.step_features and isinstance(self.reward_head, RobustHead):
-            self.reward_head.correct_by_action(architecture, self.rssm.for_outcomes[-action_size:])
         self.continue_head = LayerFactory(architecture).mlp(
             features, architecture.width, architecture.continue_layers, 1
         )

@@ -151,7 +151,6 @@ CHOICES = {
     "discrete_sensors": [False, True],
     "step_features": [False, True],
     "terminal_rewards": [False, True],
-    "correct_by_action": [False, True],
     "reward_distances": [False, True],
     "paired_critic_coef": [0.0, 3.0],
     "image_moments": [0, 1],

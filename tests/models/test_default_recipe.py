@@ -43,20 +43,6 @@ def test_the_reward_head_settles_on_the_mean_of_a_rare_penalty(scale):
     assert head.predict(features[0]).item() == pytest.approx(-5.5 * scale, rel=0.02)
 
 
-def test_a_risk_that_grows_with_the_action_is_learned_where_the_usual_reward_hides_it():
-    model = with_batch()[0].policy.world_model
-    head, features = model.reward_head, torch.zeros(2, model.rssm.feature_size)
-    features[:, model.rssm.recurrent_size - 1] = torch.tensor([-1.0, 1])
-    outcomes = torch.zeros(10, 2).index_put((torch.tensor(0), torch.tensor(1)), torch.tensor(-5.0))
-    head.mlp[0].weight.data.zero_()  # the hidden layers cannot tell the actions apart
-    optimizer = torch.optim.Adam(head.correction.parameters(), 0.003)
-    for _ in range(400):
-        optimizer.zero_grad()
-        head.loss(head(features)[:, :3].expand(10, -1, -1), outcomes).mean().backward()
-        optimizer.step()
-    assert head.mean(head(features)[:, :3]).tolist() == pytest.approx([0, -0.5], abs=0.02)
-
-
 def test_an_outlier_pulls_no_harder_on_the_reward_heads_hidden_layers_than_any_other_reward():
     head, features = reward_head(2), torch.ones(1, 1, requires_grad=True)
     perturb(head)
