@@ -1,3 +1,4 @@
+import gc
 import io
 import warnings
 
@@ -31,6 +32,7 @@ def test_the_callback_writes_an_episode_that_plays_and_leaves_training_alone(tmp
 @pytest.mark.parametrize(("has_log", "message"), [(True, "render_mode='rgb_array'"), (False, "Set tensorboard_log")])
 def test_a_video_that_cannot_be_made_warns_once_and_training_goes_on(has_log, message, tmp_path):
     model = tiny(env=Clock(), tensorboard_log=str(tmp_path) if has_log else None)
+    gc.collect()  # or a file that an earlier test left open could warn here
     with pytest.warns(UserWarning, match=message) as caught:
         model.learn(9, VideoCallback(Clock(), video_freq=3))
     assert (len(caught), model.num_timesteps) == (1, 9)
