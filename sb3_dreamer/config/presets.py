@@ -240,7 +240,7 @@ _V3 = Preset(
 
 _MOST_DIRECT_SENSORS, _MOST_DIRECT_CLASSES = 120, 256
 _LEAST_CODE_FOR_CLASSES = 24
-_MOST_SENSORS_FOR_DISTANCES = 16  # the larger tasks tried, all of them locomotion, start more slowly with them
+_MOST_SENSORS_FOR_DISTANCES = 16  # larger tasks are often locomotion, which can start more slowly with them
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_PICTURES: dict[str, Any] = dict(

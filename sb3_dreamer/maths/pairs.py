@@ -2,7 +2,7 @@
 
 The actor follows the critic's slope. On the actor's own states, though, a speed or a remembered action tells how far
 the goal is, and a critic that reads it so values going slowly. Within a pair only the action differs, so the difference
-of the two returns is that action's true effect. D'Oro and Jaśkowski (2020) fit the slope itself, by second derivatives.
+of the two returns is that action's true effect.
 
 Rollouts 2i and 2i + 1 are a pair.
 """

@@ -210,8 +210,8 @@ class ActorCritic(nn.Module):
             return {"critic": Loss(errors)}
         parted = slice(1 - targets.first_state, None)
         values, centered = self.critic.mean(output), targets.returns - self.value_center
-        in_pairs = as_large_as(difference_errors(values[parted], centered[parted], weight[parted]), errors, pool)
-        return {"critic": Loss(errors), "paired_critic": Loss(in_pairs, settings.paired_critic_coef)}
+        of_pairs = as_large_as(difference_errors(values[parted], centered[parted], weight[parted]), errors, pool)
+        return {"critic": Loss(errors), "paired_critic": Loss(of_pairs, settings.paired_critic_coef)}
 
     def _actor_loss(
         self, rollout: Rollout, targets: Targets, advantage: Tensor, scale: Tensor, settings: BehaviorSettings
