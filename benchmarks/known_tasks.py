@@ -136,6 +136,16 @@ class Risk(Counted):
         return np.zeros(1, np.float32), 1.0, self.np_random.random() < 0.2, False
 
 
+class Shortcut(Counted):
+    """A step pays 1, or 1.5 at a risk of 0.05 of ending the episode. Over 50 steps, care earns 50 and haste 28."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        return self.begin(), 1 + 0.5 * action, bool(action and self.np_random.random() < 0.05), self.steps == 50
+
+
 class Investment(Counted):
     """Pay a changing price for each unit of an amount x, which earns 2x - x² three steps later.
 
@@ -227,6 +237,18 @@ class NoisyRewards(gym.Wrapper):
     def step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return observation, self.np_random.normal(float(reward), 10), terminated, truncated, info | {"reward": reward}
+
+
+class IdleSensors(gym.ObservationWrapper):
+    """Adds sensors that show only noise. Like real ones, they make each state unique and easy to learn by heart."""
+
+    def __init__(self, env: gym.Env, count: int) -> None:
+        super().__init__(env)
+        self.count = count
+        self.observation_space = spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(env.observation_space) + count,))
+
+    def observation(self, observation: Any) -> Any:
+        return np.concatenate([observation, self.np_random.normal(size=self.count)], dtype=np.float32)
 
 
 class OtherUnits(gym.Wrapper):

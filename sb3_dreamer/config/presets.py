@@ -264,10 +264,9 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if not task.continuous_actions:  # no gradient passes through these rollouts, so long ones are cheap and sound
         horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
         preset = preset.but(horizon=horizon, imagination_fraction=fraction, ent_coef=3e-3)
-    elif not task.image_channels:  # it can slow the learning of memory, and only a gradient needs a smooth reward
-        preset = preset.but(architecture=dict(reward_smoothing=0.5))
-        if task.continuous_actions > 1 and sensors <= _MOST_SENSORS_FOR_DISTANCES:
-            preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=3.0)
+    if task.continuous_actions > 1 and sensors <= _MOST_SENSORS_FOR_DISTANCES and not task.image_channels:
+        preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=3.0)
+    preset = preset.but(architecture=dict(plain_heads=is_direct and not task.image_channels))
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64

@@ -86,7 +86,7 @@ class WorldModelLearning(Component):
         self.trains = {"world_model": Trained(world_model, "world_model")}
 
     def noise(self, batch: Batch, settings: Settings, generator: Generator | None) -> Tensor:
-        return self._model.noise(batch.reward.shape, batch.reward.device, generator)
+        return self._model.rssm.latent.noise(batch.reward.shape, batch.reward.device, generator)
 
     def terms(self, forward: Forward, noise: Tensor) -> Terms:
         replayed, losses, metrics = self._model.losses(forward.batch, noise, forward.settings.world_model)

@@ -12,6 +12,11 @@ def symlog(x: Tensor) -> Tensor:
     return x.sign() * x.abs().log1p()
 
 
+def signed_square(x: Tensor) -> Tensor:
+    """x (1 + |x|)."""
+    return x * (1 + x.abs())
+
+
 def symexp(x: Tensor) -> Tensor:
     """sign(x) (exp|x| - 1), the inverse of :func:`symlog`."""
     # sign() would make the slope 0 at x = 0, where a zeroed output layer starts.

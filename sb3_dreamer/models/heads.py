@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.maths.transforms import TWOHOT_BINS, symexp, symlog, twohot_bins, twohot_loss, twohot_mean
+from sb3_dreamer.maths.transforms import (
+    TWOHOT_BINS,
+    signed_square,
+    symexp,
+    symlog,
+    twohot_bins,
+    twohot_loss,
+    twohot_mean,
+)
 from sb3_dreamer.models.blocks.distances import distance_layers
 from sb3_dreamer.models.blocks.layers import LayerFactory
 
@@ -67,12 +75,9 @@ class SymlogHead(GaussianHead):
         return super().loss(output, *map(symlog, targets))
 
 
-def _squared(output: Tensor) -> Tensor:
-    return output * (1 + output.abs())
-
-
-def _relative_errors(output: Tensor, targets: Sequence[Tensor]) -> Tensor:
-    return (_squared(output) - torch.stack(list(targets), -1)) / (1 + 2 * output.detach().abs())
+def relative_errors(output: Tensor, targets: Sequence[Tensor]) -> Tensor:
+    """Give the errors (..., targets) of ``signed_square(output)``, divided by its slope."""
+    return (signed_square(output) - torch.stack(list(targets), -1)) / (1 + 2 * output.detach().abs())
 
 
 class SquareHead(GaussianHead):
@@ -84,10 +89,10 @@ class SquareHead(GaussianHead):
     """
 
     def mean(self, output: Tensor) -> Tensor:
-        return _squared(output).squeeze(-1)
+        return signed_square(output).squeeze(-1)
 
     def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
-        return 0.5 * _relative_errors(output, targets).square().sum(-1)
+        return 0.5 * relative_errors(output, targets).square().sum(-1)
 
 
 class RobustHead(SquareHead):
@@ -116,7 +121,7 @@ class RobustHead(SquareHead):
 
     def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
         usual, _, correction = output.chunk(3, -1)
-        errors = _relative_errors(usual, targets)
+        errors = relative_errors(usual, targets)
         # Huber's loss. In the targets' own units it would all but stop large rewards from being learned.
         pull = errors.detach().clamp(-_LARGEST_PULL, _LARGEST_PULL)
         return (pull * (errors - 0.5 * pull)).sum(-1) + super().loss(usual.detach() + correction, *targets)

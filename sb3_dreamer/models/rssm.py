@@ -85,6 +85,10 @@ class RSSM(nn.Module, ABC):
         """Give the part of a state that the decoder reads."""
         return state
 
+    def last_step(self, features: Tensor) -> Tensor:
+        """Give what features (..., F) hold of the step that led to them, with none of the cell's memory."""
+        return features[..., self.recurrent_size :]
+
     def follow_changes(self, states: State, is_first: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
         """Move any running statistics towards those of replayed (T, B) states. ``pool`` joins all ranks' shares."""
 
@@ -240,6 +244,16 @@ class MixtureRSSM(RSSM):
 
     def decodable(self, state: State) -> State:
         return state._replace(recurrent=torch.zeros_like(state.recurrent))
+
+    def last_step(self, features: Tensor) -> Tensor:
+        # A code that is learned beside the sensors adds nothing to them but what training has stored in it.
+        numbers, read = self.latent.numbers, self.sensors or self.latent.numbers
+        beside, code = features[..., self.cell_size : self.recurrent_size], super().last_step(features)
+        parts = [code[..., :read], code[..., numbers:]]
+        if self._keeps_change:
+            change = beside[..., :read]
+            parts += [change, code[..., :read] - change * self.change_size[:read], beside[..., numbers:]]
+        return torch.cat([part for part in parts if part.shape[-1]], -1)
 
     def follow_changes(self, states: State, is_first: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
         sensors, follows = states.stochastic[..., : self.sensors], ~is_first[1:, :, None]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
@@ -14,8 +14,8 @@ from sb3_dreamer.models.blocks.layers import Averaged, LayerFactory
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead
+from sb3_dreamer.models.plain_heads import Opinions, PlainHeads
 from sb3_dreamer.models.preprocessor import Preprocessor
-from sb3_dreamer.models.reward_smoothing import RewardSmoothing
 from sb3_dreamer.models.rssm import RSSM, RSSMS, Embedding
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import ObservationCodec
@@ -28,7 +28,7 @@ class Replayed(NamedTuple):
 
     batch: Batch  # with observations and rewards in the networks' units
     states: State  # (T, B, ...)
-    reward_output: Tensor  # (T, B, ...), the reward head's, constant
+    opinions: tuple[Opinions, Opinions] | None  # on rewards and on endings, if there are plain heads
 
 
 def _shrinkage(rssm: RSSM) -> Tensor:
@@ -62,8 +62,10 @@ class WorldModel(nn.Module):
             features, architecture.width, architecture.continue_layers, 1
         )
         self.averaged_continue_head = Averaged(self.continue_head) if architecture.averaged_endings else None
-        blur = architecture.reward_smoothing
-        self.reward_smoothing = RewardSmoothing(blur, self.rssm.cell_size) if blur else None
+        self.plain_heads = None
+        if architecture.plain_heads:
+            step_size = len(self.rssm.last_step(torch.zeros(features)))
+            self.plain_heads = PlainHeads(LayerFactory(architecture), step_size, self._reward_cases)
 
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
@@ -83,18 +85,14 @@ class WorldModel(nn.Module):
         """
         head = (averaged and self.averaged_continue_head) or self.continue_head
         goes_on = head(features).float().squeeze(-1).sigmoid()
-        reward, *if_terminal = map(self.reward_head.mean, self.reward_head(features).chunk(self._reward_cases, -1))
+        rewards = self.reward_head.mean(self.reward_head(features).unflatten(-1, (self._reward_cases, -1)))
+        if self.plain_heads is not None:
+            rewards, goes_on = self.plain_heads.blend(self.rssm.last_step(features), rewards, goes_on, averaged)
+        reward, *if_terminal = rewards.unbind(-1)
         if if_terminal:
             chance = (goes_on / max(settings.gamma, 1e-6)).clamp(max=1) if settings.discount_in_continue else goes_on
             reward = if_terminal[0].lerp(reward, chance)
         return reward, goes_on * (1.0 if settings.discount_in_continue else settings.gamma)
-
-    def noise(self, shape: tuple[int, ...], device: torch.device, generator: Generator | None) -> Tensor:
-        """Draw what :meth:`losses` needs for ``shape`` rows: the latent's noise, and then any for smoothing."""
-        noise = self.rssm.latent.noise(shape, device, generator)
-        if self.reward_smoothing is None:
-            return noise
-        return torch.cat([noise, torch.randn(*shape, self.rssm.recurrent_size, device=device, generator=generator)], -1)
 
     def losses(self, batch: Batch, noise: Tensor, settings: WorldModelSettings) -> tuple[Replayed, Losses, Metrics]:
         """Filter a batch, and score the predictions of it."""
@@ -103,13 +101,9 @@ class WorldModel(nn.Module):
         reward = self.preprocessor.scale_reward(batch.reward, settings.reward_transform).where(~batch.is_first, 0)
         start = rssm.initial(noise.shape[1], noise.device) if batch.context is None else rssm.unpack(batch.context)
         embedding = self._embed(batch.observation, scaled)
-        if self.reward_smoothing is not None:
-            noise, blur = noise.tensor_split([-rssm.recurrent_size], -1)
         filtered = rssm.observe(start, embedding, batch.action, batch.is_first, noise)
-        features = for_reward = filtered.states.features
-        if self.reward_smoothing is not None:
-            for_reward = self.reward_smoothing(filtered.states, blur)
-        reward_loss, reward_output = self._reward_loss(for_reward, reward, batch.is_terminal)
+        features = filtered.states.features
+        reward_loss, reward_output = self._reward_loss(features, reward, batch.is_terminal)
 
         def floored(kl: Tensor) -> Tensor:
             return (kl if settings.free_nats_per_step else kl.mean()).clamp(min=settings.free_nats)
@@ -126,17 +120,22 @@ class WorldModel(nn.Module):
         if not settings.fit_first_rows:
             errors |= {name: errors[name] * ~batch.is_first for name in ("reward", "continue")}
         losses = {name: Loss(values, getattr(settings, f"{name}_coef")) for name, values in errors.items()}
-        replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, reward_output)
-        return replayed, losses, {"kl": filtered.kl_prior, **filtered.metrics}
+        metrics, opinions = {"kl": filtered.kl_prior, **filtered.metrics}, None
+        if (plain := self.plain_heads) is not None:
+            loss, paid, survives = plain.score(rssm.last_step(features.detach()), reward, goes_on, batch.is_terminal)
+            losses["plain_heads"] = Loss(loss * ~batch.is_first)
+            on_rewards = Opinions(paid, self.reward_head.mean(reward_output), reward)
+            opinions = on_rewards, Opinions(survives, continue_logit.detach().sigmoid(), goes_on)
+            metrics |= dict(reward_head_share=plain.reward_blend.share, continue_head_share=plain.continue_blend.share)
+        return Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, opinions), losses, metrics
 
     def follow(self, replayed: Replayed, pool: Callable[[Tensor], Tensor]) -> None:
         """Move the running statistics towards those of a batch. ``pool`` joins all ranks' shares of a tensor."""
         self.rssm.follow_changes(replayed.states, replayed.batch.is_first, pool)
         if self.averaged_continue_head is not None:
             self.averaged_continue_head.follow(self.continue_head)
-        if self.reward_smoothing is not None:
-            errors = self.reward_head.mean(replayed.reward_output) - replayed.batch.reward
-            self.reward_smoothing.follow(errors, replayed.batch, pool)
+        if self.plain_heads is not None and replayed.opinions is not None:
+            self.plain_heads.follow(*replayed.opinions, replayed.batch, pool)
         moments = self.encoder.moments.items() if isinstance(self.encoder, Encoder) else ()
         for name, follower in (*self.preprocessor.pictures.items(), *moments):
             follower.follow(replayed.batch.observation[name], pool)

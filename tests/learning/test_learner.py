@@ -152,6 +152,7 @@ CHOICES = {
     "step_features": [False, True],
     "terminal_rewards": [False, True],
     "reward_distances": [False, True],
+    "plain_heads": [False, True],
     "paired_critic_coef": [0.0, 3.0],
     "image_moments": [0, 1],
     "center_images": [False, True],

@@ -21,7 +21,7 @@ class SparseLinear(nn.Linear):
 
     def __init__(self, shrinkage: Tensor, outputs: int) -> None:
         super().__init__(len(shrinkage), outputs)
-        self.register_buffer("shrinkage", shrinkage, persistent=False)
+        self.register_buffer("shrinkage", shrinkage)
 
 
 class Distance(nn.Module):
