@@ -209,8 +209,8 @@ class ActorCritic(nn.Module):
         if not settings.in_pairs:
             return {"critic": Loss(errors)}
         parted = slice(1 - targets.first_state, None)
-        values, centered = self.critic.mean(output), targets.returns - self.value_center
-        of_pairs = as_large_as(difference_errors(values[parted], centered[parted], weight[parted]), errors, pool)
+        values = self.critic.mean(output)[parted]
+        of_pairs = as_large_as(difference_errors(values, targets.returns[parted], weight[parted]), errors, pool)
         return {"critic": Loss(errors), "paired_critic": Loss(of_pairs, settings.paired_critic_coef)}
 
     def _actor_loss(
