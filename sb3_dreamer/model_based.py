@@ -218,9 +218,11 @@ class ModelBasedAlgorithm(SequenceAlgorithm):
             self.set_parameters(kept, exact_match=False)
 
     def _expect_other_rewards(self) -> None:
-        """Let the reward's statistics follow replay, however few rows that has."""
+        """Let the reward's statistics follow replay, however few rows that has, and judge its heads afresh."""
         if (rewards := self.policy.world_model.preprocessor.rewards) is not None:
             rewards.rows_seen.zero_()
+        if (plain_heads := self.policy.world_model.plain_heads) is not None:
+            plain_heads.reward_blend.evidence.zero_()
 
     def _adopt_preprocessing(self, before: Preprocessing | None) -> None:
         if self.env is not None:

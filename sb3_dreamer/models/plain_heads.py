@@ -22,7 +22,7 @@ _WIDTH, _FIRST_SCALE, _BIAS_SPREAD, _LAST_SCALE = 32, 0.25, 0.125, 0.1
 _FIRST_LOGIT = 3.0  # most steps end no episode
 _STANDARD_ERRORS = 1.5  # by which a weight's gradient must differ from 0 for the weight to stay
 _UNTRAINED_UPDATES = 50  # errors until then show only how each head began
-_PRIOR_EVIDENCE, _PRIOR_PER_NOISE = 0.3, 6.0  # in favour of the main head
+_PRIOR_EVIDENCE, _PRIOR_PER_NOISE = 0.3, 6.0  # for the main head, and the more so where outcomes are noisy
 _LEAST_SHARE = 0.2  # of the main head, which alone sees what memory explains
 _LEAST_VARIANCE = 1e-3
 
@@ -46,7 +46,7 @@ class Blend(nn.Module):
 
     @property
     def share(self) -> Tensor:
-        """The main head's. The best mix is rounded towards the better head, and to the plain one in a tie."""
+        """The main head's. The best mix is rounded towards the better head, and towards the plain one in a tie."""
         agreement, total, noise = self.evidence
         prior = _PRIOR_EVIDENCE + _PRIOR_PER_NOISE * noise / (total + _PRIOR_EVIDENCE)
         return (2 * (agreement + prior) / (total + prior) - 0.6).clamp(_LEAST_SHARE, 1)

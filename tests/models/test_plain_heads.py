@@ -65,6 +65,15 @@ def test_each_row_is_counted_about_once_and_more_rows_weaken_the_penalty():
         assert_close(network[0].shrinkage, expected.expand(network[0].in_features))
 
 
+def test_other_rewards_void_the_evidence_on_rewards_but_not_on_endings():
+    model = tiny().learn(30)
+    heads = model.policy.world_model.plain_heads
+    for blend in (heads.reward_blend, heads.continue_blend):
+        blend.evidence[1] = 100
+    model.relabel_rewards(lambda _, actions, __: np.ones(len(actions)))
+    assert (heads.reward_blend.share, heads.continue_blend.share) == (1, pytest.approx(0.2))
+
+
 @pytest.mark.slow
 def test_a_bet_looks_bad_in_states_that_were_never_seen():
     env = TASKS["rare-penalty-with-idle-sensors"].make(0)
