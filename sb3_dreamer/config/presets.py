@@ -240,7 +240,7 @@ _V3 = Preset(
 
 _MOST_DIRECT_SENSORS, _MOST_DIRECT_CLASSES = 120, 256
 _LEAST_CODE_FOR_CLASSES = 24
-_MOST_SENSORS_FOR_DISTANCES = 16  # larger tasks are often locomotion, which can start more slowly with them
+_FEW_SENSORS = 16  # larger tasks are often locomotion, whose contacts the model soon gets wrong
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_PICTURES: dict[str, Any] = dict(
@@ -259,13 +259,14 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         preset = preset.but(architecture=dict(discrete_sensors=True))
     else:
         sensors += max(task.discrete_variables, _LEAST_CODE_FOR_CLASSES)
-    if task.continuous_actions == 1:  # with more, the wider noise of the plain Gaussian finds good behaviour sooner
-        preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"))
-    if not task.continuous_actions:  # no gradient passes through these rollouts, so long ones are cheap and sound
-        horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
-        preset = preset.but(horizon=horizon, imagination_fraction=fraction, ent_coef=3e-3)
-    if task.continuous_actions > 1 and sensors <= _MOST_SENSORS_FOR_DISTANCES and not task.image_channels:
+    is_small = sensors <= _FEW_SENSORS and not task.image_channels
+    if task.continuous_actions == 1:  # with more, wider noise finds good behaviour sooner
+        preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"), ent_coef=3e-4)
+    if task.continuous_actions > 1 and is_small:
         preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=3.0)
+    if is_small or not task.continuous_actions:  # a long rollout is sound if it is exact, or if it carries no gradient
+        horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
+        preset = preset.but(horizon=horizon, imagination_fraction=fraction)
     preset = preset.but(architecture=dict(plain_heads=is_direct and not task.image_channels))
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
@@ -314,6 +315,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     actor_gradient="auto",
     actor_objective="first_return",
     advantage_lambda=0.6,
+    ent_coef=3e-3,
     saturation_coef=5e-4,
     memoryless_fraction=0.25,
     novelty_coef=0.1,
