@@ -211,8 +211,9 @@ def test_exploration_is_correlated_in_time_and_still_uniform():
     ("actions", "horizon"),
     [(Box(-1, 1), 5), (Discrete(2), 15), (Tuple([Discrete(2)] * 2), 15), (Tuple([Discrete(2), Box(-1, 1)]), 5)],
 )
-def test_rollouts_are_long_where_no_gradient_passes_through_them(actions, horizon):
-    assert Dreamer("MlpPolicy", AnySpaces(Box(-1, 1), actions), size="tiny").horizon == horizon
+def test_rollouts_are_short_only_where_a_gradient_passes_through_a_large_model(actions, horizon):
+    assert Dreamer("MlpPolicy", AnySpaces(Box(-1, 1, (17,)), actions), size="tiny").horizon == horizon
+    assert Dreamer("MlpPolicy", AnySpaces(Box(-1, 1, (16,)), actions), size="tiny").horizon == 15
 
 
 @pytest.mark.parametrize(("size", "distribution"), [(1, "clipped_gaussian"), (2, "gaussian")])
