@@ -51,11 +51,11 @@ def test_settings_are_plain_json_and_nothing_private_is_pickled(path):
 def test_retuning_a_preset_does_not_change_a_saved_agent(path, monkeypatch):
     model = tiny()
     model.save(path)
-    monkeypatch.setitem(GENERAL.settings, "ent_coef", 0.5)
+    monkeypatch.setitem(GENERAL.settings, "saturation_coef", 0.5)
     monkeypatch.setitem(GENERAL.architecture, "actor_layers", 5)
     loaded = Dreamer.load(path)
-    assert (loaded.ent_coef, loaded.policy_kwargs) == (model.ent_coef, model.policy_kwargs)
-    assert tiny().ent_coef == 0.5
+    assert (loaded.saturation_coef, loaded.policy_kwargs) == (model.saturation_coef, model.policy_kwargs)
+    assert tiny().saturation_coef == 0.5
 
 
 @pytest.mark.parametrize("n_envs", [1, 3])
