@@ -62,6 +62,8 @@ class Architecture(Checked):
     norm_gain: Positive = 1.0
     latent_components: Annotated[int, Number(1, 1000, whole=True)] = 4
     latent_velocity: bool = False
+    linear_dynamics: bool = False
+    fit_prior_mean: bool = False
     discrete_sensors: bool = False
     step_features: bool = False
     terminal_rewards: bool = False

@@ -243,6 +243,9 @@ _LEAST_CODE_FOR_CLASSES = 24
 _FEW_SENSORS = 16  # larger tasks are often locomotion, whose contacts the model soon gets wrong
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
+_FOR_DIRECT_SENSORS: dict[str, Any] = dict(
+    architecture=dict(plain_heads=True, linear_dynamics=True, fit_prior_mean=True), learning_rate=3e-3
+)
 _FOR_PICTURES: dict[str, Any] = dict(
     architecture=dict(largest_image_side=32, center_images=True, latent_velocity=True),
     batch_size=8,
@@ -267,7 +270,8 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if is_small or not task.continuous_actions:  # a long rollout is sound if it is exact, or if it carries no gradient
         horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
         preset = preset.but(horizon=horizon, imagination_fraction=fraction)
-    preset = preset.but(architecture=dict(plain_heads=is_direct and not task.image_channels))
+    if is_direct and not task.image_channels:
+        preset = preset.but(**_FOR_DIRECT_SENSORS)
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64

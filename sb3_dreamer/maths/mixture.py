@@ -115,6 +115,19 @@ class MixtureLatent:
             fits = fits + (logits.log_softmax(-2) * one_hot.unsqueeze(-3)).sum((-2, -1))
         return 0.5 * (variance / MIN_STD**2).log().sum(-1) - fits.logsumexp(-1)
 
+    def error_of_mean(self, stochastic: Tensor, mixture: Mixture) -> Tensor:
+        """Score the whole mixture's mean of the numbers, giving (...).
+
+        The likelihood divides a squared error by the variance, and so gives up on the steps that it finds hard. This
+        divides by the spread, as beta-NLL does (Seitzer et al., 2022). The two agree where a prediction is sure.
+        """
+        weights = mixture.log_weights.exp().unsqueeze(-1)
+        mean = (weights * mixture.means).sum(-2)
+        between = (weights * (mixture.means - mean.unsqueeze(-2)).square()).sum(-2)
+        spread = (between + mixture.std.square() + MIN_STD**2).detach().sqrt()
+        change = (self.split(stochastic)[0] - mixture.origin) / mixture.unit
+        return 0.5 * ((change - mean).square() / (spread * MIN_STD)).sum(-1)
+
     def entropy(self, mixture: Mixture) -> Tensor:
         """The entropy (...) at that resolution, if the components do not overlap."""
         spread = 0.5 * (mixture.std.square() + MIN_STD**2).log() + UNIT_GAUSSIAN_ENTROPY

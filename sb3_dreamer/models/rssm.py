@@ -192,7 +192,7 @@ class MixtureRSSM(RSSM):
         self.sensors, numbers = embedding.sensors, self.latent.numbers
         classes = self.latent.size - numbers
         self._embedding_parts = [self.sensors, embedding.size - self.sensors - classes, classes]
-        self._keeps_action = architecture.step_features
+        self._keeps_action, self._fits_mean = architecture.step_features, architecture.fit_prior_mean
         self._keeps_change = architecture.latent_velocity or architecture.step_features
         beside_cell = self.latent.size * self._keeps_change + action_size * self._keeps_action
         super().__init__(architecture, action_size, beside_cell)
@@ -204,6 +204,9 @@ class MixtureRSSM(RSSM):
         # Beside sensors the code starts small, or the heads would learn rewards by heart from its random numbers.
         learned, scale = self._embedding_parts[1], 0.1 if self.sensors else 1.0
         self.posterior_net = layers.linear(learned, numbers - self.sensors, scale=scale) if learned else None
+        self.linear_path = None
+        if architecture.linear_dynamics:  # the hidden layers' norms make a plain linear law hard for them to fit
+            self.linear_path = layers.linear(self.latent.size + action_size, numbers, scale=0.0, bias=False)
         self.register_buffer("change_size", torch.ones(numbers))
         self.register_buffer("changes_seen", torch.zeros(()))
 
@@ -212,7 +215,11 @@ class MixtureRSSM(RSSM):
         end = self.for_outcomes.start
         velocity = [previous.recurrent[..., self.cell_size : end]] if end > self.cell_size else []
         output = self.prior_net(torch.cat([memory, *velocity, previous.stochastic, action], -1))
-        return self.latent.parameters(output, previous.stochastic, self.change_size)
+        mixture = self.latent.parameters(output, previous.stochastic, self.change_size)
+        if self.linear_path is None:
+            return mixture
+        change = self.linear_path(torch.cat([previous.stochastic, action], -1)).float()
+        return mixture._replace(means=mixture.means + change.unsqueeze(-2))
 
     def observe_step(
         self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
@@ -236,8 +243,8 @@ class MixtureRSSM(RSSM):
         # Row 0 follows a stored state, which older weights made. An episode's first row follows nothing.
         prior, follows = self.prior(memory[1:], State(*(part[:-1] for part in states)), action[1:]), ~is_first[1:]
         fixed_prior = prior.detach()
-        kl_prior = follows * latent.surprise(codes[1:].detach(), prior)
-        kl_posterior = follows * latent.surprise(codes[1:], fixed_prior)
+        kl_prior = follows * self._misfit(codes[1:].detach(), prior)
+        kl_posterior = follows * self._misfit(codes[1:], fixed_prior)
         # Without this noise the codes would shrink until any prediction of them was right.
         to_decode = self.decodable(states._replace(stochastic=latent.blurred(codes, noise)))
         return Filtered(states, to_decode, kl_prior, kl_posterior, {"prior_entropy": latent.entropy(fixed_prior)})
@@ -260,6 +267,10 @@ class MixtureRSSM(RSSM):
         squares = pool((sensors[1:] - sensors[:-1]).square() * follows).mean((0, 1))
         size = self.change_size[: self.sensors]
         follow_root_mean_square(size, self.changes_seen, squares, _CHANGE_RATE, _SMALLEST_CHANGE)
+
+    def _misfit(self, codes: Tensor, prior: Mixture) -> Tensor:
+        surprise = self.latent.surprise(codes, prior)
+        return surprise + self.latent.error_of_mean(codes, prior) if self._fits_mean else surprise
 
     def _of_cell(self, state: State) -> State:
         return state._replace(recurrent=state.recurrent[..., : self.cell_size]) if self._keeps_change else state

@@ -148,6 +148,8 @@ CHOICES = {
     "weight_init": ["glorot", "fan_in"],
     "conv": ["unpadded", "strided", "pooled", "patches"],
     "latent_velocity": [False, True],
+    "linear_dynamics": [False, True],
+    "fit_prior_mean": [False, True],
     "discrete_sensors": [False, True],
     "step_features": [False, True],
     "terminal_rewards": [False, True],

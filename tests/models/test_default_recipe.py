@@ -108,6 +108,41 @@ def test_the_surprise_is_that_of_the_future_that_came():
     assert surprise == pytest.approx([-math.log(0.7), -math.log(0.3), 0.5 - math.log(0.3)], abs=1e-4)
 
 
+def test_the_error_of_the_mean_is_divided_by_the_spread_of_all_futures():
+    # The mean change is -0.4 units, its variance 0.84 + 0.1², and the change to 12 is 1.
+    error = MixtureLatent(1, 2).error_of_mean(torch.tensor([12.0]), two_futures())
+    assert error.item() == pytest.approx(0.5 * 1.4**2 / (0.85**0.5 * 0.1), rel=1e-4)
+
+
+def test_the_error_of_the_mean_leaves_a_true_mixture_as_it_is():
+    logits, means, std = (part.requires_grad_() for part in two_futures()[:3])
+    mixture = two_futures()._replace(log_weights=logits.log_softmax(-1), means=means, std=std + 0.5)
+    errors = MixtureLatent(1, 2).error_of_mean(torch.tensor([[8.0]] * 7 + [[12.0]] * 3), mixture)
+    for gradient in torch.autograd.grad(errors.mean(), [logits, means, std], materialize_grads=True):
+        assert_close(gradient, torch.zeros_like(gradient))
+
+
+def test_fitting_the_mean_adds_its_error_to_both_pulls():
+    def pulls(fits):
+        learner, batch, noise = with_batch(policy_kwargs=dict(fit_prior_mean=fits))
+        losses = learner.evaluate(batch, noise).losses
+        return torch.stack([losses["kl_prior"].values, losses["kl_posterior"].values])[:, ~batch.is_first[1:]]
+
+    added = pulls(True) - pulls(False)
+    assert (added > 0).all()
+    assert_close(added[0], added[1])
+
+
+def test_the_linear_path_adds_a_linear_law_to_every_future():
+    rssm = tiny().policy.world_model.rssm
+    state = State(torch.randn(5, rssm.recurrent_size), torch.randn(5, rssm.latent.size))
+    action, noise = torch.randn(5, 1), rssm.latent.noise((5,), "cpu", None)
+    expected = rssm.imagine_step(state, action, noise).stochastic
+    rssm.linear_path.weight.data[0, [1, -1]] = torch.tensor([2.0, -3.0])
+    expected[:, 0] += 2 * state.stochastic[:, 1] - 3 * action[:, 0]
+    assert_close(rssm.imagine_step(state, action, noise).stochastic, expected)
+
+
 def test_the_state_holds_the_sensors_and_their_last_change_and_the_action_within_an_episode():
     learner, batch, noise = with_batch(policy_kwargs=dict(latent_velocity=True))
     rssm = learner.policy.world_model.rssm
