@@ -151,6 +151,7 @@ TASKS = {
     "battery": Task(lambda _: Battery(), 3000, [Check("return", mean_return, 25_000)]),
     "drift": Task(lambda _: Drift(), 4000, [Check("return", mean_return, -20)]),
     "reach": Task(lambda _: Reach(), 2000, [Check("return", mean_return, -35)]),
+    "far-goal": Task(lambda _: gym.make("MountainCarContinuous-v0"), 4000, [Check("return", mean_return, 85)]),
     "corridor-12": Task(lambda _: Corridor(12), 3000, [Check("return", mean_return, 1)]),
     "coin-toss": Task(
         lambda _: CoinToss(),

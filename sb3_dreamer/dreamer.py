@@ -102,7 +102,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
     :param memoryless_fraction: Share of the rollouts in which the actor has no memory, as in a predict with no state
-    :param novelty_coef: Weight of a reward for new states, paid only while all the env's rewards have been equal
+    :param novelty_coef: Weight of a reward for new states, paid only while the env's rewards show no goal
     :param center_values: Have the critic predict the difference from the running mean return
     :param paired_critic_coef: Weight of the critic's loss on pairs of rollouts that part at their first action
     :param scale_returns: Divide the actor's objective by the running range of the returns, if above 1

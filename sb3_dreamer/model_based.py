@@ -221,6 +221,7 @@ class ModelBasedAlgorithm(SequenceAlgorithm):
         """Let the reward's statistics follow replay, however few rows that has, and judge its heads afresh."""
         if (rewards := self.policy.world_model.preprocessor.rewards) is not None:
             rewards.rows_seen.zero_()
+            rewards.only_effort.zero_()
         if (plain_heads := self.policy.world_model.plain_heads) is not None:
             plain_heads.reward_blend.evidence.zero_()
 

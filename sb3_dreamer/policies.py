@@ -25,7 +25,7 @@ from sb3_dreamer.models.mask_head import MaskHead, legality_of
 from sb3_dreamer.models.plan2explore import Plan2Explore
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.models.world_model import WorldModel
-from sb3_dreamer.spaces.actions import action_codec
+from sb3_dreamer.spaces.actions import BoxActions, action_codec
 from sb3_dreamer.spaces.composite import nested, one_for_each_env
 from sb3_dreamer.spaces.masks import MASKS, checked_masks
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec
@@ -62,6 +62,8 @@ class DreamerPolicy(BasePolicy):
     :param architecture: The ``policy_kwargs`` of docs/arguments.md. Those left out come from the general recipe.
     """
 
+    no_effort: Tensor  # (A,), the continuous action that is nearest to 0 in the env's units
+
     @float32_by_default
     def __init__(
         self,
@@ -76,6 +78,9 @@ class DreamerPolicy(BasePolicy):
         self.actions = action_codec(action_space, self.architecture.pad_classes)
         self.world_model = WorldModel(self.architecture, self.observations, self.actions.size)
         self.actor_critic = ActorCritic(self.architecture, self.actions, self.world_model.rssm)
+        if isinstance(self.actions, BoxActions):
+            zero = self.actions.clipped(self.actions.from_env(np.zeros(self.actions.space.shape)))
+            self.register_buffer("no_effort", torch.as_tensor(zero).flatten(), persistent=False)
         self._calls = _Calls()
         self._state_sizes = self.world_model.rssm.recurrent_size, self.world_model.rssm.latent.size, self.actions.size
         self.explorer = None
@@ -224,7 +229,15 @@ class DreamerPolicy(BasePolicy):
         features, legality = state.features, None if masks is None else legality_of(masks)
         if legality is None and self.mask_head is not None:
             legality = self.mask_head.legality(features, None)
-        return ActingState(state, behavior.act(features, action_noise, legality)[0])
+        action = behavior.act(features, action_noise, legality)[0]
+        return ActingState(state, self.best_known(action) if action_noise is None else action)
+
+    def best_known(self, mode: Tensor) -> Tensor:
+        """Give the actor's ``mode`` (B, A), or no effort while that is the best known and the actor seeks a goal."""
+        rewards = self.world_model.preprocessor.rewards
+        if rewards is None or not rewards.watches_effort or not isinstance(self.actions, BoxActions):
+            return mode
+        return self.no_effort.where(rewards.only_effort > 0, mode)
 
     def acting_weights(self) -> list[Tensor]:
         """List the parameters and buffers that :meth:`act` reads."""

@@ -64,6 +64,7 @@ class Architecture(Checked):
     latent_velocity: bool = False
     linear_dynamics: bool = False
     fit_prior_mean: bool = False
+    recode_dreams: bool = False
     discrete_sensors: bool = False
     step_features: bool = False
     terminal_rewards: bool = False
@@ -75,6 +76,7 @@ class Architecture(Checked):
     center_images: bool = False
     normalize_observations: bool = False
     normalize_rewards: bool = False
+    watch_effort: bool = False
     pad_classes: bool = False
     action_masking: bool = False
     features_extractor_class: ModuleClass = None

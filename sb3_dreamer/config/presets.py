@@ -271,7 +271,7 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
         preset = preset.but(horizon=horizon, imagination_fraction=fraction)
     if is_direct and not task.image_channels:
-        preset = preset.but(**_FOR_DIRECT_SENSORS)
+        preset = preset.but(**_FOR_DIRECT_SENSORS).but(architecture=dict(recode_dreams=not is_small))
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64
@@ -299,6 +299,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         symlog_observations=False,
         normalize_observations=True,
         normalize_rewards=True,
+        watch_effort=True,
         reward_head="robust",
         terminal_rewards=True,
         averaged_endings=True,

@@ -121,7 +121,8 @@ class Imagination:
         """Give the policy's action (B, A)."""
         behavior = self.policy.actor_critic
         noise = self._noise(behavior.distribution, len(state.recurrent))
-        return behavior.act(state.features, noise, self.legality(state))[0]
+        action = behavior.act(state.features, noise, self.legality(state))[0]
+        return self.policy.best_known(action) if noise is None else action
 
     @float32_by_default
     def legality(self, state: State) -> Tensor | None:
@@ -141,8 +142,8 @@ class Imagination:
     @float32_by_default
     def step(self, state: State, action: Tensor) -> State:
         """Predict the next state."""
-        rssm = self.policy.world_model.rssm
-        return rssm.imagine_step(state, action, self._noise(rssm.latent, len(action)))
+        model = self.policy.world_model
+        return model.imagine_step(state, action, self._noise(model.rssm.latent, len(action)))
 
     @torch.no_grad()
     @float32_by_default
@@ -167,7 +168,7 @@ class Imagination:
             value = (value - reward) / discount.clamp(min=_SMALLEST_DISCOUNT)
         if (rewards := model.preprocessor.rewards) is not None:
             # The critic sums rewards less their centre, so the centre is owed once for each step to come.
-            value = (0 if rewards.all_equal else rewards.divisor) * value.double()  # then it holds only novelty
+            value = (0 if rewards.show_no_goal else rewards.divisor) * value.double()  # then it holds only novelty
             if rewards.center:
                 value += rewards.center * self._discounted_steps(state, int(rewards.terminal_step))
         return self.units.return_to_env(value)

@@ -151,7 +151,7 @@ class BehaviorLearning(Component):
             start_masks = forward.batch.extras[MASKS].flatten(0, 1)[noise.starts]
             legality = partial(self._mask_head.imagined_legality, start_masks, noise.masks)
         with frozen(self._model):
-            rollout = self._agent.imagine(self._model.rssm, start, noise, settings.behavior, legality)
+            rollout = self._agent.imagine(self._model, start, noise, settings.behavior, legality)
             task_reward, discount = self._model.outcomes(rollout.features, settings.world_model)
         if not settings.world_model.fit_first_rows:  # the model cannot judge a start that is one, but replay knows
             discount = torch.cat([settings.behavior.gamma * alive.unsqueeze(0), discount[1:]])
@@ -168,12 +168,13 @@ class BehaviorLearning(Component):
         self._agent.update_slow_critic(settings.behavior)
 
     def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward) -> Tensor:
-        """Pay for novelty while every reward so far has been the same, when there is nothing else to learn."""
+        """Pay for novelty while the rewards so far show no goal, when there is nothing else to learn."""
         coef, rewards = forward.settings.behavior.novelty_coef, self._model.preprocessor.rewards
         if not coef or rewards is None:
             return task_reward
         seen = forward.replayed.states.stochastic[::_ROWS_BETWEEN_SEEN].detach().flatten(0, 1)
-        return task_reward + coef * rewards.all_equal * novelty(rollout.features[..., -seen.shape[-1] :], seen)
+        task_reward = task_reward * (1 - rewards.only_effort)  # or the charge would outweigh the novelty
+        return task_reward + coef * rewards.show_no_goal * novelty(rollout.features[..., -seen.shape[-1] :], seen)
 
     def _prefixed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {self.prefix + name: value for name, value in values.items()}

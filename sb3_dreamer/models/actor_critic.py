@@ -19,6 +19,7 @@ from sb3_dreamer.maths.running import if_finite
 from sb3_dreamer.models.blocks.layers import LayerFactory, Without, frozen
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.rssm import RSSM
+from sb3_dreamer.models.world_model import WorldModel
 from sb3_dreamer.spaces.actions import ActionCodec, CompositeActions, DiscreteActions
 
 _CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
@@ -104,7 +105,7 @@ class ActorCritic(nn.Module):
 
     def imagine(
         self,
-        rssm: RSSM,
+        model: WorldModel,
         state: State,
         noise: ImaginationNoise,
         settings: BehaviorSettings,
@@ -119,14 +120,14 @@ class ActorCritic(nn.Module):
         """
         steps, forgets = [], _forgets(state.recurrent, settings).unsqueeze(-1)
         with torch.no_grad():
-            first = rssm.first_recurrent(noise.action.device) if settings.memoryless_fraction else None
+            first = model.rssm.first_recurrent(noise.action.device) if settings.memoryless_fraction else None
         for step, (action_noise, prior_noise) in enumerate(zip(noise.action, noise.prior, strict=True)):
             features = state.features
             seen = (
                 features if first is None else State(first.where(forgets, state.recurrent), state.stochastic).features
             )
             action, output, draw = self.act(seen, action_noise, legality(step, features) if legality else None)
-            state = rssm.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
+            state = model.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
             steps.append((features, output, draw))
         visited, outputs, draws = zip(*steps, strict=True)
         return Rollout(torch.stack([*visited, state.features]), torch.stack(outputs), torch.stack(draws))

@@ -49,16 +49,19 @@ class RewardStandardizer(Standardizer):
 
     terminal_step: Tensor  # the step at which episodes terminate: 0 if none has, and -1 if that varies
     runs_away: Tensor  # 1 once costs have been seen to explode, as learning/runaway.py describes
+    only_effort: Tensor  # 1 while rewards are only a charge for effort, as learning/effort.py describes
 
-    def __init__(self) -> None:
+    def __init__(self, watches_effort: bool) -> None:
         super().__init__(())
+        self.watches_effort = watches_effort
+        self.register_buffer("only_effort", torch.zeros(()), persistent=watches_effort)
         for name in ("terminal_step", "runs_away"):
             self.register_buffer(name, torch.zeros_like(self.center))
 
     @property
-    def all_equal(self) -> Tensor:
-        """Whether there have been rewards, and all the same."""
-        return (self.rows_seen > 0) & (self.scale == 0)
+    def show_no_goal(self) -> Tensor:
+        """Whether there have been rewards, and all the same but for any charge for effort."""
+        return ((self.rows_seen > 0) & (self.scale == 0)) | (self.only_effort > 0)
 
 
 class Preprocessor(nn.Module):
@@ -71,7 +74,7 @@ class Preprocessor(nn.Module):
         self.pictures: Any = nn.ModuleDict({name: PictureScaler(architecture, shape) for name, shape in shapes.items()})
         standardizes = architecture.normalize_observations and codec.vector_size
         self.sensors = Standardizer((codec.vector_size,)) if standardizes else None
-        self.rewards = RewardStandardizer() if architecture.normalize_rewards else None
+        self.rewards = RewardStandardizer(architecture.watch_effort) if architecture.normalize_rewards else None
 
     @property
     def runs_away(self) -> bool:

@@ -228,9 +228,19 @@ class MixtureRSSM(RSSM):
         memory = self._advance(self._of_cell(state), embedded, keep)
         return self._state(memory, state.stochastic, action, self._code(embedding), keep)
 
-    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
+    def imagine_step(
+        self, state: State, action: Tensor, noise: Tensor | None, encoder: nn.Module | None = None
+    ) -> State:
+        """Given the ``encoder`` of the sensors, the learned code is worked out from the predicted ones, and not drawn.
+
+        A drawn code soon disagrees with them. No real state corrects what the critic makes of that, so the actor
+        learns to seek it.
+        """
         memory = self.cell(*self._of_cell(state), self.cell.embed_action(action))
         code = self.latent.sample(self.prior(memory, state, action), noise)
+        if encoder is not None:
+            sensors, _, one_hots = code.tensor_split([self.sensors, self.latent.numbers], -1)
+            code = self._joined(sensors, encoder(sensors), one_hots)
         return self._state(memory, state.stochastic, action, code)
 
     def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
@@ -288,10 +298,13 @@ class MixtureRSSM(RSSM):
         return State(torch.cat([memory, *(part if keep is None else part.where(keep, 0) for part in step)], -1), code)
 
     def _code(self, embedding: Tensor) -> Tensor:
-        sensors, rest, one_hots = embedding.float().split(self._embedding_parts, -1)
+        return self._joined(*embedding.float().split(self._embedding_parts, -1))
+
+    def _joined(self, sensors: Tensor, encoded: Tensor, one_hots: Tensor) -> Tensor:
         if self.posterior_net is None:  # the observation is all discrete
             return F.pad(one_hots, (self.latent.numbers, 0))
-        return torch.cat([part for part in (sensors, self.posterior_net(rest).float(), one_hots) if part.shape[-1]], -1)
+        parts = sensors, self.posterior_net(encoded).float(), one_hots
+        return torch.cat([part for part in parts if part.shape[-1]], -1)
 
 
 RSSMS: dict[str, type[SampledRSSM | MixtureRSSM]] = {

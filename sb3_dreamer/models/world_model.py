@@ -16,7 +16,7 @@ from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead
 from sb3_dreamer.models.plain_heads import Opinions, PlainHeads
 from sb3_dreamer.models.preprocessor import Preprocessor
-from sb3_dreamer.models.rssm import RSSM, RSSMS, Embedding
+from sb3_dreamer.models.rssm import RSSM, RSSMS, Embedding, MixtureRSSM
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import ObservationCodec
 
@@ -50,6 +50,9 @@ class WorldModel(nn.Module):
         self.encoder: Encoder | ExtractorEncoder = encoder(architecture, codec)
         embedding = Embedding(self.encoder.size, self.encoder.sensors, tuple(self.encoder.held_groups.values()))
         self.rssm: RSSM = RSSMS[architecture.latent](architecture, embedding, action_size)
+        # Only where the code is learned from nothing but what a dream predicts.
+        self._recodes = architecture.recode_dreams and bool(self.encoder.sensors)
+        self._recodes &= not (codec.image_shapes or self.encoder.learned_groups)
         features = self.rssm.feature_size
         self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
         self._reward_cases = 1 + architecture.terminal_rewards  # if the episode goes on, and if it terminates
@@ -73,6 +76,12 @@ class WorldModel(nn.Module):
         """Advance (B, ...) states by one real step: ``action`` led to ``observation``."""
         embedding = self._embed(observation, self.preprocessor(observation))
         return self.rssm.observe_step(state, embedding, action, is_first, noise)
+
+    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
+        """Advance (N, ...) states with no observation."""
+        if self._recodes and isinstance(self.rssm, MixtureRSSM):
+            return self.rssm.imagine_step(state, action, noise, self.encoder.get_submodule("mlp"))
+        return self.rssm.imagine_step(state, action, noise)
 
     def decode(self, state: State) -> Observation:
         """Predict the observation in the units that :meth:`observe` takes, with logits for its discrete entries."""

@@ -91,7 +91,7 @@ def exact(walk, env=None, speed=1.0, noise=None, gamma=0.5):
 
     world_model.encoder.forward = lambda scaled: 100 * scaled["vector"]
     world_model.rssm.observe_step = lambda state, embedding, *_: State(state.recurrent, embedding)
-    world_model.rssm.imagine_step = imagine_step
+    world_model.imagine_step = imagine_step
     world_model.decoder.forward = lambda state: {"vector": state.stochastic / 100}
     world_model.reward_head.forward = lambda features: features[:, -1:]
     world_model.continue_head.forward = lambda x: 100 * (walk.length - 0.5 - x[:, -1:] * walk.terminates)

@@ -84,7 +84,7 @@ def test_imagination_starts_from_the_replayed_states_under_the_models_own_reward
     assert 0 < batch.is_terminal.sum() < batch.is_last.sum()
     total, _, metrics, results = learner.evaluate(batch, noise)
     states, noise = results["world_model"].states, noise["behavior"]
-    rollout = agent.imagine(model.rssm, State(*(part.flatten(0, 1)[noise.starts] for part in states)), noise, settings)
+    rollout = agent.imagine(model, State(*(part.flatten(0, 1)[noise.starts] for part in states)), noise, settings)
     reward, discount = model.reward_head.predict(rollout.features), model.continue_head(rollout.features).sigmoid()
     alive = 1 - batch.is_terminal.flatten()[noise.starts].float()
     behavior_loss = sum(
@@ -150,6 +150,7 @@ CHOICES = {
     "latent_velocity": [False, True],
     "linear_dynamics": [False, True],
     "fit_prior_mean": [False, True],
+    "recode_dreams": [False, True],
     "discrete_sensors": [False, True],
     "step_features": [False, True],
     "terminal_rewards": [False, True],

@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 import torch
 
+from sb3_dreamer import Dreamer
+from sb3_dreamer.learning import statistics
+from sb3_dreamer.learning.effort import is_only_effort
 from sb3_dreamer.maths.novelty import novelty
 from tests.helpers import perturb, same, tiny, weights
-from tests.tasks import Reach
+from tests.tasks import AnySpaces, Reach
 
 
 def test_novelty_grows_with_the_distance_to_the_nearest_state_seen():
@@ -29,3 +32,75 @@ def test_it_is_no_part_of_the_values_that_users_see():
     model = tiny(env=flat(), gamma=0.5).learn(30)
     perturb(model.policy, 1)
     assert model.predict_values(np.ones(1)).item() == pytest.approx(-0.2)
+
+
+ACTIONS = np.random.default_rng(0).uniform(-2, 2, (600, 2))
+CHARGE = -0.1 * (ACTIONS**2).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("reward", "expected"),
+    [
+        (CHARGE, True),
+        (1e-6 * CHARGE, True),
+        (1000 + CHARGE, True),
+        (-1 - abs(ACTIONS) @ [1, 5], True),
+        (-np.linalg.norm(ACTIONS, axis=1), True),
+        (CHARGE + 0.01 * (np.arange(600) == 599), False),
+        (CHARGE - 1e-4 * np.arange(600), False),
+        (-CHARGE, False),
+        (-((ACTIONS - 0.5) ** 2).sum(1), False),
+        (abs(ACTIONS).sum(1) + 10 * CHARGE, False),
+        (np.full(600, -0.1), False),
+        (CHARGE[:20], False),
+    ],
+)
+def test_only_a_pure_charge_for_effort_counts_as_one(reward, expected):
+    assert is_only_effort(reward.astype(np.float32).astype(float), ACTIONS[: len(reward)]) == expected
+
+
+def far_goal(**settings):
+    return tiny(env=gym.make("MountainCarContinuous-v0"), learning_starts=30, **settings)
+
+
+def seeks_a_goal(model):
+    return bool(model.policy.world_model.preprocessor.rewards.show_no_goal)
+
+
+def test_novelty_pays_while_rewards_only_charge_for_effort():
+    with_novelty, without = (weights(far_goal(novelty_coef=coef).learn(40)) for coef in (None, 0))
+    assert not same(with_novelty, without)
+    assert same(without, weights(far_goal(novelty_coef=0).learn(40)))
+
+
+def test_the_search_for_a_goal_is_saved_and_ends_with_the_agents_patience(monkeypatch, tmp_path):
+    model = far_goal().learn(40)
+    model.save(tmp_path / "agent")
+    assert seeks_a_goal(Dreamer.load(tmp_path / "agent"))
+    monkeypatch.setattr(statistics, "PATIENCE", 40)
+    model.train(statistics.REFIT_INTERVAL)
+    assert not seeks_a_goal(model)
+    assert not seeks_a_goal(far_goal(policy_kwargs=dict(watch_effort=False)).learn(40))
+
+
+@pytest.mark.parametrize(("low", "high", "rest"), [(-1, 1, 0), (-1, 3, 0), (0, 2, 0), (1, 2, 1)])
+@pytest.mark.parametrize("compile", [False, "auto"])
+def test_while_it_searches_the_deterministic_action_is_the_best_known(low, high, rest, compile):
+    class Charged(AnySpaces):
+        def step(self, action):
+            observation, _, _, _, info = super().step(action)
+            return observation, -float(np.square(action).sum()), False, False, info
+
+    env = Charged(gym.spaces.Box(-1, 1, (3,)), gym.spaces.Box(low, high, (2,)))
+    model = tiny(env=env, learning_starts=40, compile=compile).learn(50)
+    observation = np.ones(3, np.float32)
+    assert model.predict(observation, deterministic=True)[0].tolist() == [rest, rest]
+    assert model.imagine([observation], None, horizon=2, deterministic=True).actions.flatten().tolist() == [rest] * 4
+    assert any(model.predict(observation)[0][0] != rest for _ in range(20))
+
+
+def test_the_search_ends_at_the_first_other_reward():
+    model = far_goal().learn(40)
+    model.get_env().envs[0].unwrapped.state = np.array([0.6, 0.07])
+    model.learn(1, reset_num_timesteps=False).train(statistics.REFIT_INTERVAL)
+    assert not seeks_a_goal(model)

@@ -19,15 +19,11 @@ class Imagined:
     def __init__(self, preset, env=None, reward_size=30.0, **changes):
         learner, self.batch, self.noise = with_batch(preset, env, horizon=H, **changes)
         self.noise = self.noise["behavior"]
-        self.agent, self.settings, rssm = (
-            learner.policy.actor_critic,
-            learner.settings.behavior,
-            learner.policy.world_model.rssm,
-        )
+        self.agent, self.settings = learner.policy.actor_critic, learner.settings.behavior
+        model = learner.policy.world_model.requires_grad_(False)
         perturb(self.agent)
-        start = State(torch.randn(N, rssm.recurrent_size), torch.randn(N, rssm.latent.size))
-        learner.policy.world_model.requires_grad_(False)
-        self.rollout = self.agent.imagine(rssm, start, self.noise, self.settings)
+        start = State(torch.randn(N, model.rssm.recurrent_size), torch.randn(N, model.rssm.latent.size))
+        self.rollout = self.agent.imagine(model, start, self.noise, self.settings)
         self.r, self.d = reward_size * torch.randn(H + 1, N), torch.rand(H + 1, N)
         self.v, self.slow = (
             head.predict(self.rollout.features) for head in (self.agent.critic, self.agent.slow_critic)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch.testing import assert_close
 
 from sb3_dreamer import Dreamer
@@ -141,6 +141,18 @@ def test_the_linear_path_adds_a_linear_law_to_every_future():
     rssm.linear_path.weight.data[0, [1, -1]] = torch.tensor([2.0, -3.0])
     expected[:, 0] += 2 * state.stochastic[:, 1] - 3 * action[:, 0]
     assert_close(rssm.imagine_step(state, action, noise).stochastic, expected)
+
+
+@pytest.mark.parametrize("recodes", [False, True])
+@pytest.mark.parametrize("space", [Box(-1, 1, (3,)), Dict(place=Box(-1, 1, (3,)), kind=Discrete(3))])
+def test_a_dreamt_state_is_the_one_that_seeing_the_dreamt_observation_would_give(space, recodes):
+    policy = tiny(env=AnySpaces(space, Box(-1, 1, (1,))), policy_kwargs=dict(recode_dreams=recodes)).policy
+    perturb(policy)
+    model, rssm, action = policy.world_model, policy.world_model.rssm, torch.randn(5, 1)
+    state = model.imagine_step(rssm.initial(5, "cpu"), action, None)
+    dreamt = model.imagine_step(state, action, rssm.latent.noise((5,), "cpu", None))
+    seen = rssm.observe_step(state, model.encoder(model.decoder(dreamt)), action, torch.zeros(5, dtype=bool), None)
+    assert torch.allclose(dreamt.features, seen.features, atol=1e-5) == recodes
 
 
 def test_the_state_holds_the_sensors_and_their_last_change_and_the_action_within_an_episode():
