@@ -268,6 +268,21 @@ def test_only_a_single_action_loses_the_gradient_beyond_its_bounds(size, distrib
     assert tiny(env=AnySpaces(Box(-1, 1), Box(-1, 1, (size,)))).policy_kwargs["actor_distribution"] == distribution
 
 
+@pytest.mark.parametrize(
+    ("observations", "actions", "expected"),
+    [
+        (Box(-1, 1, (16,)), 1, (3e-3, 3e-4, True, False)),
+        (Box(-1, 1, (17,)), 2, (3e-3, 3e-3, True, True)),
+        (Box(-1, 1, (121,)), 2, (1e-3, 3e-3, False, False)),
+        (Box(0, 255, (32, 32, 3), np.uint8), 2, (1e-3, 3e-3, False, False)),
+    ],
+)
+def test_the_rate_the_entropy_and_the_models_parts_follow_the_spaces(observations, actions, expected):
+    model = Dreamer("MlpPolicy", AnySpaces(observations, Box(-1, 1, (actions,))), buffer_size=1000)
+    parts = model.policy_kwargs
+    assert (model.learning_rate, model.ent_coef, parts["fit_prior_mean"], parts["recode_dreams"]) == expected
+
+
 @pytest.mark.parametrize("output", [0.0, 3.0, -50.0])
 def test_a_wrong_reward_pulls_as_hard_on_a_large_usual_value_as_on_a_small_one(output):
     outputs = torch.tensor([output, 0.0, 0.0], requires_grad=True)
