@@ -189,7 +189,11 @@ class ModelBasedAlgorithm(SequenceAlgorithm):
         has_masks = policy.mask_head is not None and saved["policy_kwargs"]["action_masking"]
         prefixes = ("world_model.", "mask_head.") if has_masks else ("world_model.",)
         given, own = (
-            {(name, weight.shape) for name, weight in state.items() if name.startswith(prefixes)}
+            {
+                (name, weight.shape)
+                for name, weight in state.items()
+                if name.startswith(prefixes) and not name.endswith(".effort_verdict")  # that is judged afresh
+            }
             for state in (theirs, policy.state_dict())
         )
         if given != own:
@@ -221,7 +225,7 @@ class ModelBasedAlgorithm(SequenceAlgorithm):
         """Let the reward's statistics follow replay, however few rows that has, and judge its heads afresh."""
         if (rewards := self.policy.world_model.preprocessor.rewards) is not None:
             rewards.rows_seen.zero_()
-            rewards.only_effort.zero_()
+            rewards.effort_verdict.zero_()
         if (plain_heads := self.policy.world_model.plain_heads) is not None:
             plain_heads.reward_blend.evidence.zero_()
 

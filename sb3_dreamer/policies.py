@@ -237,7 +237,7 @@ class DreamerPolicy(BasePolicy):
         rewards = self.world_model.preprocessor.rewards
         if rewards is None or not rewards.watches_effort or not isinstance(self.actions, BoxActions):
             return mode
-        return self.no_effort.where(rewards.only_effort > 0, mode)
+        return self.no_effort.where(rewards.only_effort, mode)
 
     def acting_weights(self) -> list[Tensor]:
         """List the parameters and buffers that :meth:`act` reads."""

@@ -4,12 +4,35 @@ The best answer to such rewards is to do nothing, and an agent that does so neve
 """
 
 import numpy as np
+from gymnasium.spaces import Box
+
+from sb3_dreamer.models.preprocessor import RewardStandardizer
+from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.runtime.distributed import Ranks
+from sb3_dreamer.spaces.actions import BoxActions
 
 PATIENCE = 20_000  # rows, after which the agent believes that there is no goal
 
 _ROWS_PER_TERM = 4  # fewer could be fitted whatever they were
-_FIRST_LOOK = 256  # rows, which rule out nearly every env cheaply
 _TOLERANCE, _ROUNDING = 1e-3, 1e-6  # of the rewards' spread, and of their size
+
+
+def judge_effort(rewards: RewardStandardizer, replay: SequenceReplayBuffer, ranks: Ranks, may_seek: bool) -> None:
+    """Update the verdict on all ranks' replay. Once it is no, it stays so, even if replay forgets why.
+
+    :param may_seek: Whether the agent's settings let it seek a goal at the cost of its rewards
+    """
+    if not rewards.watches_effort or not isinstance(space := replay.action_space, Box) or rewards.effort_verdict < 0:
+        return
+    if not may_seek:
+        rewards.effort_verdict.zero_()
+    elif rewards.terminal_step < 0 or sum(ranks.collect_in_update(int(replay.streams.written.sum()))) >= PATIENCE:
+        rewards.effort_verdict.fill_(-1)
+    else:
+        own = _steps(replay, BoxActions(space))
+        reward, action = map(np.concatenate, zip(*ranks.collect_in_update(own), strict=True))
+        if len(reward) >= _ROWS_PER_TERM * (2 * action.shape[1] + 2):
+            rewards.effort_verdict.fill_(1 if is_only_effort(reward, action) else -1)
 
 
 def is_only_effort(reward: np.ndarray, action: np.ndarray) -> bool:
@@ -17,18 +40,20 @@ def is_only_effort(reward: np.ndarray, action: np.ndarray) -> bool:
 
     :param action: In the env's units, in which 0 is no effort
     """
-    least = _ROWS_PER_TERM * (2 * action.shape[1] + 2)
-    if len(reward) < least:
-        return False
-    few = max(least, _FIRST_LOOK)
-    return _is_charge(reward[:few], action[:few]) and _is_charge(reward, action)
-
-
-def _is_charge(reward: np.ndarray, action: np.ndarray) -> bool:
-    action, rounding = action.astype(np.float64), _ROUNDING * np.abs(reward).max()
+    reward, action = reward.astype(np.float64), action.astype(np.float64)
     efforts = np.column_stack([action**2, np.abs(action), np.linalg.norm(action, axis=1)])
     terms = np.column_stack([np.ones(len(reward)), efforts / efforts.max(0).clip(min=1e-300)])
-    weights = np.linalg.lstsq(terms, reward)[0]
+    weights, rounding = np.linalg.lstsq(terms, reward)[0], _ROUNDING * np.abs(reward).max()
     tolerance, at_rest = _TOLERANCE * reward.std() + rounding, weights[0]
     is_exact = np.abs(terms @ weights - reward).max() <= tolerance
     return bool(is_exact and reward.min() + rounding < reward.max() <= at_rest + tolerance)
+
+
+def _steps(replay: SequenceReplayBuffer, codec: BoxActions) -> tuple[np.ndarray, ...]:
+    """Give every step's reward (n,) and action (n, A), in the env's units."""
+    streams, found = replay.streams, []
+    for stream, (oldest, written) in enumerate(zip(streams.oldest, streams.written, strict=True)):
+        rows = np.arange(oldest, written)
+        reward, action, is_first = (streams.read(name, stream, rows) for name in ("reward", "action", "is_first"))
+        found.append((reward[~is_first], codec.to_env(action[~is_first]).reshape(-1, codec.size)))
+    return tuple(map(np.concatenate, zip(*found, strict=True)))

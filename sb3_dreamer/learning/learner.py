@@ -11,6 +11,7 @@ from torch import Tensor
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.components import components_of
+from sb3_dreamer.learning.effort import judge_effort
 from sb3_dreamer.learning.objective import Evaluation, Noise, Objective
 from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
@@ -126,6 +127,9 @@ class Learner:
                 if (earlier + done) % REFIT_INTERVAL == 0:
                     refit(preprocessor, replay, request.normalization, transform, self._ranks, bool(request.hindsight))
                     runs_away = preprocessor.runs_away
+                    if preprocessor.rewards is not None:  # hindsight finds goals that the stored rewards do not show
+                        may_seek = self.settings.behavior.novelty_coef > 0 and request.hindsight is None
+                        judge_effort(preprocessor.rewards, replay, self._ranks, may_seek)
                 if request.hindsight is None:
                     batch = replay.read(windows, request.normalization)
                 else:

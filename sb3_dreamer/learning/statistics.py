@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 
-from sb3_dreamer.learning.effort import PATIENCE, is_only_effort
 from sb3_dreamer.learning.runaway import runs_away, steps_that_matter
 from sb3_dreamer.models.preprocessor import Preprocessor, RewardStandardizer, Standardizer, transformed
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.distributed import Ranks
-from sb3_dreamer.spaces.actions import BoxActions
 
 REFIT_INTERVAL = 20  # updates
 
@@ -34,7 +31,6 @@ class _Steps(NamedTuple):
     number: np.ndarray  # within its episode, from 1, or 0 in an episode whose start is gone
     is_terminal: np.ndarray
     row: np.ndarray  # as ``read_vectors`` counts them
-    action: np.ndarray  # (n, A) in the env's units, or (n, 0) where it is not needed
 
 
 def refit(
@@ -48,7 +44,7 @@ def refit(
     """Move the statistics towards those of all ranks' replay."""
     rows, candidates = sum(ranks.collect_in_update(replay.size())), None
     if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
-        own = _latest_steps(replay, with_actions=rewards.watches_effort and rewards.rows_seen.item() < PATIENCE)
+        own = _latest_steps(replay)
         paid = transformed(torch.from_numpy(normalization.apply_to_reward(own.reward)), transform).double().numpy()
         own = own._replace(reward=paid)
         _refit_rewards(rewards, _Steps(*map(np.concatenate, zip(*ranks.collect_in_update(own), strict=True))))
@@ -94,7 +90,6 @@ def _refit_rewards(rewards: RewardStandardizer, steps: _Steps) -> None:
     endings = {before, *steps.number[steps.is_terminal].tolist()} - {0}
     varies = len(endings) > 1 or (bool(endings) and steps.number.max() > min(endings))
     rewards.terminal_step.fill_(-1 if varies else min(endings, default=0))
-    rewards.only_effort.fill_(bool(steps.action.size) and not varies and is_only_effort(steps.reward, steps.action))
     # Where an episode's length can vary, a shift of the reward would pay the agent for ending it or for staying.
     center = 0.0 if varies else paid.mean()
     deviations = paid - center
@@ -131,7 +126,7 @@ def _spread(total: int, count: int) -> np.ndarray:
     return np.arange(total) if total <= count else (np.arange(count) * _GOLDEN_RATIO % 1 * total).astype(np.int64)
 
 
-def _latest_steps(replay: SequenceReplayBuffer, with_actions: bool) -> _Steps:
+def _latest_steps(replay: SequenceReplayBuffer) -> _Steps:
     streams, found, rows_before = replay.streams, [], 0
     for stream, (oldest, written) in enumerate(zip(streams.oldest, streams.written, strict=True)):
         rows = np.arange(max(oldest, written - _MOST_REWARD_ROWS // replay.n_envs), written)
@@ -140,11 +135,6 @@ def _latest_steps(replay: SequenceReplayBuffer, with_actions: bool) -> _Steps:
         )
         start = np.maximum.accumulate(np.where(is_first, rows, -1))
         number = np.where(start < 0, 0, rows - start)
-        action = np.zeros((len(rows), 0))
-        if with_actions and isinstance(replay.action_space, Box):
-            codec = BoxActions(replay.action_space)
-            action = codec.to_env(streams.read("action", stream, rows)).reshape(len(rows), codec.size)
-        columns = reward, number, is_terminal, rows - oldest + rows_before, action
-        found.append([column[~is_first] for column in columns])
+        found.append([column[~is_first] for column in (reward, number, is_terminal, rows - oldest + rows_before)])
         rows_before += written - oldest
     return _Steps(*map(np.concatenate, zip(*found, strict=True)))

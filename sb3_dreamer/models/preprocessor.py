@@ -49,19 +49,24 @@ class RewardStandardizer(Standardizer):
 
     terminal_step: Tensor  # the step at which episodes terminate: 0 if none has, and -1 if that varies
     runs_away: Tensor  # 1 once costs have been seen to explode, as learning/runaway.py describes
-    only_effort: Tensor  # 1 while rewards are only a charge for effort, as learning/effort.py describes
+    effort_verdict: Tensor  # whether rewards only charge for effort (learning/effort.py): 1, -1, or 0 until judged
 
     def __init__(self, watches_effort: bool) -> None:
         super().__init__(())
         self.watches_effort = watches_effort
-        self.register_buffer("only_effort", torch.zeros(()), persistent=watches_effort)
+        self.register_buffer("effort_verdict", torch.zeros(()), persistent=watches_effort)
         for name in ("terminal_step", "runs_away"):
             self.register_buffer(name, torch.zeros_like(self.center))
 
     @property
+    def only_effort(self) -> Tensor:
+        """Whether rewards have only been a charge for effort."""
+        return self.effort_verdict > 0
+
+    @property
     def show_no_goal(self) -> Tensor:
         """Whether there have been rewards, and all the same but for any charge for effort."""
-        return ((self.rows_seen > 0) & (self.scale == 0)) | (self.only_effort > 0)
+        return ((self.rows_seen > 0) & (self.scale == 0)) | self.only_effort
 
 
 class Preprocessor(nn.Module):

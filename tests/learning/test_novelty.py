@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sb3_dreamer import Dreamer
-from sb3_dreamer.learning import statistics
+from sb3_dreamer.learning import effort, statistics
 from sb3_dreamer.learning.effort import is_only_effort
 from sb3_dreamer.maths.novelty import novelty
 from tests.helpers import perturb, same, tiny, weights
@@ -52,11 +52,10 @@ CHARGE = -0.1 * (ACTIONS**2).sum(1)
         (-((ACTIONS - 0.5) ** 2).sum(1), False),
         (abs(ACTIONS).sum(1) + 10 * CHARGE, False),
         (np.full(600, -0.1), False),
-        (CHARGE[:20], False),
     ],
 )
 def test_only_a_pure_charge_for_effort_counts_as_one(reward, expected):
-    assert is_only_effort(reward.astype(np.float32).astype(float), ACTIONS[: len(reward)]) == expected
+    assert is_only_effort(reward.astype(np.float32), ACTIONS) == expected
 
 
 def far_goal(**settings):
@@ -70,14 +69,15 @@ def seeks_a_goal(model):
 def test_novelty_pays_while_rewards_only_charge_for_effort():
     with_novelty, without = (weights(far_goal(novelty_coef=coef).learn(40)) for coef in (None, 0))
     assert not same(with_novelty, without)
-    assert same(without, weights(far_goal(novelty_coef=0).learn(40)))
+    assert same(without, weights(model := far_goal(novelty_coef=0).learn(40)))
+    assert not seeks_a_goal(model)
 
 
 def test_the_search_for_a_goal_is_saved_and_ends_with_the_agents_patience(monkeypatch, tmp_path):
     model = far_goal().learn(40)
     model.save(tmp_path / "agent")
     assert seeks_a_goal(Dreamer.load(tmp_path / "agent"))
-    monkeypatch.setattr(statistics, "PATIENCE", 40)
+    monkeypatch.setattr(effort, "PATIENCE", 40)
     model.train(statistics.REFIT_INTERVAL)
     assert not seeks_a_goal(model)
     assert not seeks_a_goal(far_goal(policy_kwargs=dict(watch_effort=False)).learn(40))
@@ -99,8 +99,52 @@ def test_while_it_searches_the_deterministic_action_is_the_best_known(low, high,
     assert any(model.predict(observation)[0][0] != rest for _ in range(20))
 
 
-def test_the_search_ends_at_the_first_other_reward():
-    model = far_goal().learn(40)
-    model.get_env().envs[0].unwrapped.state = np.array([0.6, 0.07])
-    model.learn(1, reset_num_timesteps=False).train(statistics.REFIT_INTERVAL)
+def test_the_search_ends_for_good_at_the_first_other_reward():
+    bonuses = iter([0] * 50 + [100] + [0] * 200)
+    env = gym.wrappers.TransformReward(gym.make("MountainCarContinuous-v0"), lambda reward: reward + next(bonuses))
+    model = tiny(env=env, learning_starts=30, buffer_size=64).learn(40)
+    assert seeks_a_goal(model)
+    for steps in (20, 100):  # by the end, replay has forgotten the bonus
+        model.learn(steps, reset_num_timesteps=False).train(statistics.REFIT_INTERVAL)
+        assert not seeks_a_goal(model)
+
+
+def test_a_loaded_agent_heeds_other_rewards_long_before_its_replay_is_back(tmp_path):
+    far_goal(train_ratio=4).learn(200).save(tmp_path / "agent")
+    env = gym.wrappers.TransformReward(gym.make("MountainCarContinuous-v0"), lambda reward: -reward)
+    model = Dreamer.load(tmp_path / "agent", env)
+    assert seeks_a_goal(model)
+    model.learn(60).train(statistics.REFIT_INTERVAL)
     assert not seeks_a_goal(model)
+
+
+def test_hindsight_takes_the_place_of_the_search():
+    class FarGoal(gym.Env):
+        observation_space = gym.spaces.Dict(
+            {key: gym.spaces.Box(-9, 9, (1,)) for key in ("observation", "achieved_goal", "desired_goal")}
+        )
+        action_space = gym.spaces.Box(-1, 1, (1,))
+
+        def seen(self):
+            return dict(observation=self.place, achieved_goal=self.place, desired_goal=np.full(1, 9, np.float32))
+
+        def reset(self, *, seed=None, options=None):
+            self.place = np.zeros(1, np.float32)
+            return self.seen(), {}
+
+        def step(self, action):
+            self.place = self.place + 0.1 * action
+            return self.seen(), -1 - 0.01 * float(action[0]) ** 2, False, False, {}
+
+        def compute_reward(self, achieved, desired, info):
+            return -(abs(achieved - desired)[..., 0] > 0.05).astype(np.float32)
+
+    for relabels in (False, True):
+        assert seeks_a_goal(tiny(env=FarGoal(), learning_starts=30, goal_relabeling=relabels).learn(40)) != relabels
+
+
+def test_a_world_model_is_taken_whether_or_not_its_agent_watched_effort(tmp_path):
+    (giver := far_goal(seed=5, policy_kwargs=dict(watch_effort=False))).save(tmp_path / "agent")
+    taker = far_goal().learn(40).load_world_model(tmp_path / "agent")
+    assert same(*(dict(model.policy.world_model.named_parameters()) for model in (giver, taker)))
+    assert not seeks_a_goal(taker)
