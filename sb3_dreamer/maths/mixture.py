@@ -23,7 +23,7 @@ class Mixture(NamedTuple):
     log_weights: Tensor  # (..., M)
     means: Tensor  # (..., M, V)
     std: Tensor  # (..., V), the same in all components
-    origin: Tensor  # (..., V)
+    origin: Tensor  # (..., V), what all components predict in common
     unit: Tensor  # (V,)
     logits: tuple[Tensor, ...] = ()  # (..., M, classes, variables) for each group of discrete variables
 
@@ -71,7 +71,7 @@ class MixtureLatent:
         origin, one_hots = self.split(previous)
         # The components share most of their mean and logits, so one that has no weight yet stays near the data.
         shared = torch.addcmul(change, (forget - 2).sigmoid(), origin, value=-1)
-        means = shared.unsqueeze(-2) + offsets.unflatten(-1, (self.components, self.numbers))
+        origin, means = torch.addcmul(origin, unit, shared), offsets.unflatten(-1, (self.components, self.numbers))
         logits = tuple(self._logits(*pair) for pair in zip(of_groups, one_hots, strict=True))
         return Mixture(weights.log_softmax(-1), means, F.softplus(raw_std - 1), origin, unit, logits)
 
@@ -121,10 +121,12 @@ class MixtureLatent:
         The likelihood divides a squared error by the variance, and so gives up on the steps that it finds hard. This
         divides by the spread, as beta-NLL does (Seitzer et al., 2022). The two agree where a prediction is sure.
         """
-        weights = mixture.log_weights.exp().unsqueeze(-1)
-        mean = (weights * mixture.means).sum(-2)
-        between = (weights * (mixture.means - mean.unsqueeze(-2)).square()).sum(-2)
-        spread = (between + mixture.std.square() + MIN_STD**2).detach().sqrt()
+        # Only the origin learns from it. Its noise would keep the components from parting into distinct futures.
+        fixed = mixture.detach()
+        weights = fixed.log_weights.exp().unsqueeze(-1)
+        mean = (weights * fixed.means).sum(-2)
+        between = (weights * (fixed.means - mean.unsqueeze(-2)).square()).sum(-2)
+        spread = (between + fixed.std.square() + MIN_STD**2).sqrt()
         change = (self.split(stochastic)[0] - mixture.origin) / mixture.unit
         return 0.5 * ((change - mean).square() / (spread * MIN_STD)).sum(-1)
 

@@ -219,7 +219,7 @@ class MixtureRSSM(RSSM):
         if self.linear_path is None:
             return mixture
         change = self.linear_path(torch.cat([previous.stochastic, action], -1)).float()
-        return mixture._replace(means=mixture.means + change.unsqueeze(-2))
+        return mixture._replace(origin=torch.addcmul(mixture.origin, mixture.unit, change))
 
     def observe_step(
         self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
