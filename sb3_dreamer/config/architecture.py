@@ -71,6 +71,7 @@ class Architecture(Checked):
     reward_distances: bool = False
     plain_heads: bool = False
     averaged_endings: bool = False
+    averaged_prior: bool = False
     largest_image_side: Annotated[int, Number(1, 4096, whole=True)] = 4096
     image_moments: Annotated[int, Number(0, 8, whole=True)] = 0
     center_images: bool = False

@@ -244,7 +244,8 @@ _FEW_SENSORS = 16  # larger tasks are often locomotion, whose contacts the model
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
-    architecture=dict(plain_heads=True, linear_dynamics=True, fit_prior_mean=True), learning_rate=3e-3
+    architecture=dict(plain_heads=True, linear_dynamics=True, fit_prior_mean=True, averaged_prior=True),
+    learning_rate=3e-3,
 )
 _FOR_PICTURES: dict[str, Any] = dict(
     architecture=dict(largest_image_side=32, center_images=True, latent_velocity=True),

@@ -143,7 +143,7 @@ class Imagination:
     def step(self, state: State, action: Tensor) -> State:
         """Predict the next state."""
         model = self.policy.world_model
-        return model.imagine_step(state, action, self._noise(model.rssm.latent, len(action)))
+        return model.imagine_step(state, action, self._noise(model.rssm.latent, len(action)), averaged=True)
 
     @torch.no_grad()
     @float32_by_default

@@ -210,11 +210,14 @@ class MixtureRSSM(RSSM):
         self.register_buffer("change_size", torch.ones(numbers))
         self.register_buffer("changes_seen", torch.zeros(()))
 
-    def prior(self, memory: Tensor, previous: State, action: Tensor) -> Mixture:
-        """Predict z from the cell's new ``memory``, and from the state and the action before it."""
+    def prior(self, memory: Tensor, previous: State, action: Tensor, network: nn.Module | None = None) -> Mixture:
+        """Predict z from the cell's new ``memory``, and from the state and the action before it.
+
+        :param network: Stands in for ``prior_net``
+        """
         end = self.for_outcomes.start
         velocity = [previous.recurrent[..., self.cell_size : end]] if end > self.cell_size else []
-        output = self.prior_net(torch.cat([memory, *velocity, previous.stochastic, action], -1))
+        output = (network or self.prior_net)(torch.cat([memory, *velocity, previous.stochastic, action], -1))
         mixture = self.latent.parameters(output, previous.stochastic, self.change_size)
         if self.linear_path is None:
             return mixture
@@ -229,15 +232,20 @@ class MixtureRSSM(RSSM):
         return self._state(memory, state.stochastic, action, self._code(embedding), keep)
 
     def imagine_step(
-        self, state: State, action: Tensor, noise: Tensor | None, encoder: nn.Module | None = None
+        self,
+        state: State,
+        action: Tensor,
+        noise: Tensor | None,
+        encoder: nn.Module | None = None,
+        network: nn.Module | None = None,
     ) -> State:
         """Given the ``encoder`` of the sensors, the learned code is worked out from the predicted ones, and not drawn.
 
         A drawn code soon disagrees with them. No real state corrects what the critic makes of that, so the actor
-        learns to seek it.
+        learns to seek it. ``network`` is as in :meth:`prior`.
         """
         memory = self.cell(*self._of_cell(state), self.cell.embed_action(action))
-        code = self.latent.sample(self.prior(memory, state, action), noise)
+        code = self.latent.sample(self.prior(memory, state, action, network), noise)
         if encoder is not None:
             sensors, _, one_hots = code.tensor_split([self.sensors, self.latent.numbers], -1)
             code = self._joined(sensors, encoder(sensors), one_hots)

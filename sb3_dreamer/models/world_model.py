@@ -65,6 +65,9 @@ class WorldModel(nn.Module):
             features, architecture.width, architecture.continue_layers, 1
         )
         self.averaged_continue_head = Averaged(self.continue_head) if architecture.averaged_endings else None
+        self.averaged_prior = None
+        if architecture.averaged_prior and isinstance(self.rssm, MixtureRSSM):
+            self.averaged_prior = Averaged(self.rssm.prior_net)
         self.plain_heads = None
         if architecture.plain_heads:
             step_size = len(self.rssm.last_step(torch.zeros(features)))
@@ -77,11 +80,12 @@ class WorldModel(nn.Module):
         embedding = self._embed(observation, self.preprocessor(observation))
         return self.rssm.observe_step(state, embedding, action, is_first, noise)
 
-    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None) -> State:
-        """Advance (N, ...) states with no observation."""
-        if self._recodes and isinstance(self.rssm, MixtureRSSM):
-            return self.rssm.imagine_step(state, action, noise, self.encoder.get_submodule("mlp"))
-        return self.rssm.imagine_step(state, action, noise)
+    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None, averaged: bool = False) -> State:
+        """Advance (N, ...) states with no observation. ``averaged`` is as in :meth:`outcomes`."""
+        if not isinstance(self.rssm, MixtureRSSM):
+            return self.rssm.imagine_step(state, action, noise)
+        encoder = self.encoder.get_submodule("mlp") if self._recodes else None
+        return self.rssm.imagine_step(state, action, noise, encoder, self.averaged_prior if averaged else None)
 
     def decode(self, state: State) -> Observation:
         """Predict the observation in the units that :meth:`observe` takes, with logits for its discrete entries."""
@@ -143,6 +147,8 @@ class WorldModel(nn.Module):
         self.rssm.follow_changes(replayed.states, replayed.batch.is_first, pool)
         if self.averaged_continue_head is not None:
             self.averaged_continue_head.follow(self.continue_head)
+        if self.averaged_prior is not None:
+            self.averaged_prior.follow(self.rssm.get_submodule("prior_net"))
         if self.plain_heads is not None and replayed.opinions is not None:
             self.plain_heads.follow(*replayed.opinions, replayed.batch, pool)
         moments = self.encoder.moments.items() if isinstance(self.encoder, Encoder) else ()

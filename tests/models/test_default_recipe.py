@@ -115,11 +115,29 @@ def test_the_error_of_the_mean_is_divided_by_the_spread_of_all_futures():
 
 
 def test_the_error_of_the_mean_leaves_a_true_mixture_as_it_is():
-    logits, means, std = (part.requires_grad_() for part in two_futures()[:3])
-    mixture = two_futures()._replace(log_weights=logits.log_softmax(-1), means=means, std=std + 0.5)
-    errors = MixtureLatent(1, 2).error_of_mean(torch.tensor([[8.0]] * 7 + [[12.0]] * 3), mixture)
-    for gradient in torch.autograd.grad(errors.mean(), [logits, means, std], materialize_grads=True):
-        assert_close(gradient, torch.zeros_like(gradient))
+    parts = [part.requires_grad_() for part in two_futures()[:4]]
+    errors = MixtureLatent(1, 2).error_of_mean(
+        torch.tensor([[8.0]] * 7 + [[12.0]] * 3), Mixture(*parts, two_futures().unit)
+    )
+    assert_close(torch.autograd.grad(errors.mean(), parts[-1], retain_graph=True)[0], torch.zeros(1))
+    *of_components, of_origin = torch.autograd.grad(errors[-1], parts, allow_unused=True)
+    assert of_components == [None] * 3  # or its noise would keep them together
+    assert of_origin.item() == pytest.approx(-1.4 / 2 / (0.85**0.5 * 0.1), rel=1e-4)
+
+
+def test_dreams_step_by_the_mean_of_the_last_priors_and_training_by_the_latest():
+    model = tiny().learn(30)
+    world, observations = model.policy.world_model, model.observation_space.sample()[None]
+    state, action = world.rssm.initial(1, "cpu"), torch.zeros(1, 1)
+
+    def steps():
+        dreamt = model.imagine(observations, None, np.zeros((1, 1, 1))).observations
+        return torch.as_tensor(dreamt), world.imagine_step(state, action, None).stochastic
+
+    dreamt, trained_on = steps()
+    perturb(world.rssm.prior_net, 1)
+    assert [torch.equal(*pair) for pair in zip(steps(), (dreamt, trained_on), strict=True)] == [True, False]
+    assert world.averaged_prior.updates == model.optimizers.updates > 0
 
 
 def test_fitting_the_mean_adds_its_error_to_both_pulls():
