@@ -18,6 +18,7 @@ STEPS = 3200
 # A tiny agent with high rates, so that a run takes seconds.
 SETTINGS = dict(size="tiny", batch_length=6, horizon=5, gamma=0.9, learning_starts=400, train_ratio=20, device="cpu")
 SETTINGS |= dict(learning_rate=5e-3, warmup_updates=20, ent_coef=1e-3, policy_kwargs=dict(ensemble_size=5))
+SETTINGS |= dict(actor_learning_rate=3e-3, critic_learning_rate=3e-3)
 SETTINGS |= dict(noise_span=1)  # correlated noise explores well by itself, and would hide what Plan2Explore adds
 
 

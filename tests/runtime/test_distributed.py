@@ -67,7 +67,7 @@ def test_two_ranks_train_one_agent(tmp_path, subtests):
             assert "multiple of 2, such as 6" in seen["batch"]
             assert "async_collection=True" in seen["real_time"]
             assert "horizon, but rank 0 has 3 and rank 1 has 4" in seen["disagreement"]
-            assert "learning_rate, but rank 0 has 0.0001 and rank 1 has 0.001" in seen["drift"]
+            assert "learning_rate, but rank 0 has 0.0001 and rank 1 has 0.003" in seen["drift"]
             assert torch.cuda.device_count() >= 2 or "runs 2 ranks but has" in seen["gpus"]
 
 

@@ -43,10 +43,7 @@ def test_a_dry_run_shows_the_files_values_over_the_presets():
     settings = yaml.safe_load(text)["Pendulum-v1"]
     assert "agent steps of 2 frames each" in text
     assert (settings["n_timesteps"], settings["learning_rate"], settings["horizon"]) == (1_000_000, 3e-4, 10)
-    rates = PRESETS["dmc-walker"].settings
-    assert settings["actor_learning_rate"] == pytest.approx(
-        3e-4 * rates["actor_learning_rate"] / rates["learning_rate"]
-    )
+    assert settings["actor_learning_rate"] == pytest.approx(3e-4 / 5)  # the recipe's ratio on a few sensors
     assert settings["gamma"] == PRESETS["dmc-walker"].settings["gamma"]
     assert (settings["policy_kwargs"]["width"], settings["env_kwargs"]["g"]) == (100, 5)
 

@@ -55,7 +55,7 @@ def test_a_study_resumes_and_its_trials_can_be_trained():
     output = run(f"{STUDY} gamma:0.9 --max-total-trials 3")
     study = queue()
     assert [trial.state for trial in study.trials] == [TrialState.COMPLETE] * 3
-    assert study.trials[0].params["learning_rate"] == PRESETS["MlpPolicy"].settings["learning_rate"]
+    assert study.trials[0].params["learning_rate"] == 3e-3  # the recipe's own on a few sensors
     assert len({trial.params["learning_rate"] for trial in study.trials}) == 3
     assert all("one_minus_gamma" not in trial.params for trial in study.trials)
     with (FOLDER / "trials.csv").open() as file:
