@@ -12,10 +12,10 @@ from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.components import components_of
 from sb3_dreamer.learning.effort import judge_effort
+from sb3_dreamer.learning.focus import near_windows, rewarding_windows
 from sb3_dreamer.learning.objective import Evaluation, Noise, Objective
 from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
-from sb3_dreamer.learning.runaway import near_windows
 from sb3_dreamer.learning.statistics import REFIT_INTERVAL, refit, scaled_rewards
 from sb3_dreamer.maths.records import Batch, Metrics
 from sb3_dreamer.models.user_modules import in_training_mode
@@ -115,18 +115,17 @@ class Learner:
         rates, earlier = request.rates, self.optimizers.updates
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
         preprocessor, transform = self.policy.world_model.preprocessor, self.settings.world_model.reward_transform
-        scaled = partial(scaled_rewards, preprocessor, request.normalization, transform)
-        count, runs_away = request.batch_size // self._ranks.size, preprocessor.runs_away
+        count, choose = request.batch_size // self._ranks.size, self._chooser(request)
         unwritten, done = None, 0
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
                 first_new = replay.first_new_rows()
-                windows = near_windows(replay, count, scaled) if runs_away else replay.choose(count)
+                windows = choose(replay, count)
                 is_new = to_device(windows.rows >= first_new[windows.streams], replay.device)
                 if (earlier + done) % REFIT_INTERVAL == 0:
                     refit(preprocessor, replay, request.normalization, transform, self._ranks, bool(request.hindsight))
-                    runs_away = preprocessor.runs_away
+                    choose = self._chooser(request)
                     if preprocessor.rewards is not None:  # hindsight finds goals that the stored rewards do not show
                         may_seek = self.settings.behavior.novelty_coef > 0 and request.hindsight is None
                         judge_effort(preprocessor.rewards, replay, self._ranks, may_seek)
@@ -149,6 +148,17 @@ class Learner:
         log = self._read(metrics) | {f"{name}_learning_rate": rates[name] for name in ("actor", "critic")}
         log = {f"train/{name}": value for name, value in {**log, "learning_rate": rates["world_model"]}.items()}
         return UpdateResult(done, request.updates - done, done * request.batch_size * replay.batch_length, log)
+
+    def _chooser(self, request: UpdateRequest) -> Callable[[SequenceReplayBuffer, int], Windows]:
+        """Give the way to choose a batch's windows that suits the rewards so far."""
+        preprocessor, transform = self.policy.world_model.preprocessor, self.settings.world_model.reward_transform
+        if preprocessor.runs_away:
+            return partial(near_windows, scaled=partial(scaled_rewards, preprocessor, request.normalization, transform))
+        # A step's reward says little where what counts is to survive, or where it was paid for another goal.
+        fraction, rewards = self.settings.run.rewarding_fraction, preprocessor.rewards
+        if not fraction or request.hindsight or (rewards is not None and rewards.terminal_step < 0):
+            return lambda replay, count: replay.choose(count)
+        return partial(rewarding_windows, fraction=fraction)
 
     def _read(self, metrics: Metrics) -> dict[str, float]:
         stacked = torch.stack([*metrics.values(), self.optimizers.skipped_in_a_row])

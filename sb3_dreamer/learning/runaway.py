@@ -2,20 +2,13 @@
 
 The first poor episodes then cost thousands of times what a good one does. In units of their spread, every good state
 looks alike, and so the statistics are taken from the rows that matter: the earliest of each episode, and the best.
-Training also prefers the sequences that begin near those, or the networks would spend themselves on the far ones.
 """
 
-from collections.abc import Callable
-
 import numpy as np
-
-from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 
 _EARLY_STEPS = 8
 _ASTRAY, _FAR = 10.0, 100.0  # costs, in units of the early rewards' spread
 _LEAST_FAR_SHARE, _BEST_SHARE = 0.1, 0.25
-_NEAR = 5.0  # a cost in the networks' units
-_CANDIDATES_PER_WINDOW = 16
 
 
 def runs_away(reward: np.ndarray, step: np.ndarray) -> bool:
@@ -40,23 +33,6 @@ def steps_that_matter(reward: np.ndarray, step: np.ndarray) -> np.ndarray:
     if not len(early := np.flatnonzero(_is_early(step))):
         return best
     return np.concatenate([early, best[np.linspace(0, len(best) - 1, len(early)).astype(np.int64)]])
-
-
-def near_windows(replay: SequenceReplayBuffer, count: int, scaled: Callable[[np.ndarray], np.ndarray]) -> Windows:
-    """Choose windows, with a weight that falls as the square of the cost just before them once that is large.
-
-    No reward within a window has a say, so the model's averages stay true.
-
-    :param scaled: Turns replay's rewards into the networks' units
-    """
-    streams, rows = replay.choose(_CANDIDATES_PER_WINDOW * count)
-    before = np.maximum(rows[0] - 1, replay.streams.oldest[streams])
-    cost = -scaled(replay.streams.read("reward", streams, before))
-    is_start = replay.streams.read("is_first", streams, np.stack([before, rows[0]])).any(0)
-    distance = np.where(is_start, 1, np.maximum(1, cost / _NEAR))
-    # The winners of a race of exponential times are a weighted sample without replacement.
-    chosen = np.argsort(np.sqrt(replay.rng.exponential(size=len(distance))) * distance)[:count]
-    return Windows(streams[chosen], rows[:, chosen])
 
 
 def _is_early(step: np.ndarray) -> np.ndarray:

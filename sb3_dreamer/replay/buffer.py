@@ -261,11 +261,11 @@ class SequenceReplayBuffer(ReplayBuffer):
         """Give the row (n_envs,) of each stream that the online queue will serve next."""
         return self._queue_start.copy()
 
-    def choose(self, batch_size: int) -> Windows:
-        """Have the sampler pick the windows of a batch."""
+    def choose(self, batch_size: int, sampler: Sampler | None = None) -> Windows:
+        """Have the buffer's sampler, or the one given, pick the windows of a batch."""
         self.require_sequence()
         contents = Contents(self.streams, self._queue_start, self.stamp)
-        streams, starts = self.sampler(contents, self._window, batch_size, self.rng)
+        streams, starts = (sampler or self.sampler)(contents, self._window, batch_size, self.rng)
         return Windows(streams, starts + np.arange(self._window - self.batch_length, self._window)[:, None])
 
     def read(self, windows: Windows, normalization: Normalization | None = None) -> Batch:

@@ -7,7 +7,8 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.known_tasks import Drift
-from sb3_dreamer.learning.runaway import near_windows, runs_away, steps_that_matter
+from sb3_dreamer.learning.focus import near_windows
+from sb3_dreamer.learning.runaway import runs_away, steps_that_matter
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from tests.helpers import rows, tiny
