@@ -247,7 +247,7 @@ _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
     architecture=dict(plain_heads=True, linear_dynamics=True, fit_prior_mean=True, averaged_prior=True),
     learning_rate=3e-3,
 )
-_FOR_MANY_SENSORS_AND_MOTORS: dict[str, Any] = dict(architecture=dict(rssm_width=256), rewarding_fraction=0.5)
+_FOR_LARGE_BODIES: dict[str, Any] = dict(architecture=dict(rssm_width=256), rewarding_fraction=0.5)
 _FOR_PICTURES: dict[str, Any] = dict(
     architecture=dict(largest_image_side=32, center_images=True, latent_velocity=True),
     batch_size=8,
@@ -275,7 +275,7 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if is_direct and not task.image_channels:
         preset = preset.but(**_FOR_DIRECT_SENSORS).but(architecture=dict(recode_dreams=not is_small))
         if task.continuous_actions and not is_small:
-            preset = preset.but(**_FOR_MANY_SENSORS_AND_MOTORS)
+            preset = preset.but(**_FOR_LARGE_BODIES)
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64

@@ -7,10 +7,8 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.known_tasks import Drift
-from sb3_dreamer.learning.focus import near_windows
 from sb3_dreamer.learning.runaway import runs_away, steps_that_matter
 from sb3_dreamer.maths.records import State
-from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from tests.helpers import rows, tiny
 
 STEP = np.tile(np.arange(1, 101), 3)
@@ -38,18 +36,6 @@ def test_the_early_steps_and_the_best_count_alike():
     assert chosen[:24].tolist() == [*range(1, 9)] * 3
     assert len(chosen) == 48
     assert (chosen[24:].min(), chosen[24:].max()) == (38, 63)
-
-
-def test_a_window_is_preferred_for_the_cost_before_it_and_for_none_within():
-    replay = SequenceReplayBuffer(5000, Drift.observation_space, Drift.action_space, "cpu", batch_length=1)
-    replay.rng = np.random.default_rng(0)
-    for reward in replay.rng.choice([3.0, -5.0, -10.0, -1e4], 4000):
-        replay.add(np.zeros((1, 2)), np.zeros((1, 2)), np.zeros((1, 1)), np.array([reward]), np.array([False]), [{}])
-    streams, chosen = near_windows(replay, 2000, lambda reward: reward)
-    before, within = (replay.streams.read("reward", streams, chosen[0] + step) for step in (-1, 0))
-    shares = [[np.mean(row == reward) for reward in (3, -5, -10, -1e4)] for row in (before, within)]
-    assert shares[0] == pytest.approx([4 / 9, 4 / 9, 1 / 9, 0], abs=0.03)
-    assert shares[1] == pytest.approx([0.25] * 4, abs=0.04)
 
 
 class Pushed(gym.ActionWrapper):

@@ -301,6 +301,20 @@ def test_the_rate_the_entropy_and_the_models_parts_follow_the_spaces(observation
     assert (model.learning_rate, model.ent_coef, parts["fit_prior_mean"], parts["recode_dreams"]) == expected
 
 
+@pytest.mark.parametrize(
+    ("sensors", "actions", "expected"),
+    [
+        (16, Box(-1, 1, (2,)), (128, 0)),
+        (17, Box(-1, 1, (2,)), (256, 0.5)),
+        (17, Discrete(3), (128, 0)),
+        (121, Box(-1, 1, (2,)), (128, 0)),
+    ],
+)
+def test_continuous_control_from_many_sensors_has_a_wider_model_and_prefers_high_rewards(sensors, actions, expected):
+    model = Dreamer("MlpPolicy", AnySpaces(Box(-1, 1, (sensors,)), actions), buffer_size=1000)
+    assert (model.policy_kwargs["rssm_width"], model.rewarding_fraction) == expected
+
+
 @pytest.mark.parametrize("output", [0.0, 3.0, -50.0])
 def test_a_wrong_reward_pulls_as_hard_on_a_large_usual_value_as_on_a_small_one(output):
     outputs = torch.tensor([output, 0.0, 0.0], requires_grad=True)
