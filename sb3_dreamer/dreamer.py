@@ -72,7 +72,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param pretraining_updates: Extra updates as soon as those steps are over
     :param batch_size: Sequences in a batch
     :param batch_length: Steps in a sequence
-    :param rewarding_fraction: Share of a batch's sequences that are chosen for a high reward just before them
+    :param promising_fraction: Share of a batch's sequences chosen for a high value at their start; see docs/settings.md
     :param train_ratio: Replayed steps for each collected step. Fractions of an update carry over
     :param train_freq: How often the owed updates run: a number of vector steps, or ``(n, "episode")``
     :param gradient_steps: Updates after each rollout, in place of ``train_ratio``; -1 for one a step
@@ -154,7 +154,7 @@ class Dreamer(ModelBasedAlgorithm):
         pretraining_updates: int | None = None,
         batch_size: int | None = None,
         batch_length: int | None = None,
-        rewarding_fraction: float | None = None,
+        promising_fraction: float | None = None,
         train_ratio: float | None = None,
         train_freq: int | tuple[int, str] | None = None,
         gradient_steps: int | None = None,

@@ -247,7 +247,7 @@ _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
     architecture=dict(plain_heads=True, linear_dynamics=True, fit_prior_mean=True, averaged_prior=True),
     learning_rate=3e-3,
 )
-_FOR_LARGE_BODIES: dict[str, Any] = dict(architecture=dict(rssm_width=256), rewarding_fraction=0.5)
+_FOR_LARGE_BODIES: dict[str, Any] = dict(architecture=dict(rssm_width=256), promising_fraction=0.5)
 _FOR_PICTURES: dict[str, Any] = dict(
     architecture=dict(largest_image_side=32, center_images=True, latent_velocity=True),
     batch_size=8,

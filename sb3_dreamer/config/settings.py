@@ -130,7 +130,7 @@ class RunSettings(Checked):
     exploration_noise: Scheduled
     exploration_steps: Annotated[int | None, Number(0, whole=True, or_none=True)] = None
     pretraining_updates: CountOrZero = 0
-    rewarding_fraction: Fraction = 0.0
+    promising_fraction: Fraction = 0.0
     noise_span: Annotated[int, Number(1, _LONGEST_SEQUENCE, whole=True)] = 1
     store_executed_action: bool = False
     goal_relabeling: bool = False

@@ -1,6 +1,6 @@
 """Spending more of training on the sequences that matter most.
 
-A sequence is judged by the reward just before it. None within it has a say, so the model's averages stay true.
+A sequence is judged by what came just before it. If its own outcomes had a say, the model would learn false averages.
 """
 
 from collections.abc import Callable
@@ -8,26 +8,35 @@ from collections.abc import Callable
 import numpy as np
 
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
-from sb3_dreamer.replay.samplers import uniform
+from sb3_dreamer.replay.samplers import new_rows_first, uniform
+from sb3_dreamer.replay.schema import LATENT
 
 _CANDIDATES_PER_WINDOW = 16
 _NEAR = 5.0  # a cost in the networks' units
 
 
-def rewarding_windows(replay: SequenceReplayBuffer, count: int, fraction: float) -> Windows:
-    """Choose windows, a ``fraction`` of them for following the highest rewards, but drop none of the online queue's.
+def promising_windows(
+    replay: SequenceReplayBuffer, count: int, fraction: float, value: Callable[[np.ndarray], np.ndarray]
+) -> Windows:
+    """Choose windows, a ``fraction`` of them for the value of the state that they start from.
 
     An agent with a poor habit fills replay with it. What it did better, by chance, would be too rare to learn from.
+    A received reward would be a cheaper guide, but may show luck that lasts and that the model cannot see.
+
+    :param value: Judges replay's latents (N, latent_size), giving (N,)
     """
-    first_new = replay.first_new_rows()
+    was_new = replay.first_new_rows()
     streams, rows = replay.choose(count)
-    is_queued = (first_new[streams] <= rows[0]) & (rows[0] < replay.first_new_rows()[streams])
-    replaced = np.flatnonzero(~is_queued)[::-1][: round(fraction * count)]
-    if len(replaced):
-        candidates = replay.choose(_CANDIDATES_PER_WINDOW * len(replaced), uniform)
-        reward, is_start = _before(replay, candidates)
-        best = np.argsort(np.where(is_start, np.inf, -reward), kind="stable")[: len(replaced)]
-        streams[replaced], rows[:, replaced] = candidates.streams[best], candidates.rows[:, best]
+    first_new = replay.first_new_rows()
+    is_queued = (was_new[streams] <= rows[0]) & (rows[0] < first_new[streams])
+    if not len(replaced := np.flatnonzero(~is_queued)[::-1][: round(fraction * count)]):
+        return Windows(streams, rows)
+    has_queue = replay.sampler is new_rows_first
+    found = replay.choose(_CANDIDATES_PER_WINDOW * len(replaced), uniform if has_queue else None)
+    # Rows that still wait in the queue are the only fair test of the model's heads.
+    waits = has_queue & (found.rows[-1] >= first_new[found.streams])
+    best = np.lexsort([-value(replay.streams.read(LATENT, found.streams, found.rows[0] - 1)), waits])[: len(replaced)]
+    streams[replaced], rows[:, replaced] = found.streams[best], found.rows[:, best]
     return Windows(streams, rows)
 
 
@@ -38,17 +47,11 @@ def near_windows(replay: SequenceReplayBuffer, count: int, scaled: Callable[[np.
 
     :param scaled: Turns replay's rewards into the networks' units
     """
-    streams, rows = candidates = replay.choose(_CANDIDATES_PER_WINDOW * count)
-    reward, is_start = _before(replay, candidates)
-    distance = np.where(is_start, 1, np.maximum(1, -scaled(reward) / _NEAR))
+    streams, rows = replay.choose(_CANDIDATES_PER_WINDOW * count)
+    before = np.maximum(rows[0] - 1, replay.streams.oldest[streams])
+    cost = -scaled(replay.streams.read("reward", streams, before))
+    is_start = replay.streams.read("is_first", streams, np.stack([before, rows[0]])).any(0)
+    distance = np.where(is_start, 1, np.maximum(1, cost / _NEAR))
     # The winners of a race of exponential times are a weighted sample without replacement.
     chosen = np.argsort(np.sqrt(replay.rng.exponential(size=len(distance))) * distance)[:count]
     return Windows(streams[chosen], rows[:, chosen])
-
-
-def _before(replay: SequenceReplayBuffer, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
-    """Give the reward (B,) before each window, and whether an episode starts there, so that it says nothing."""
-    streams, first = windows.streams, windows.rows[0]
-    before = np.maximum(first - 1, replay.streams.oldest[streams])
-    is_start = replay.streams.read("is_first", streams, np.stack([before, first])).any(0)
-    return replay.streams.read("reward", streams, before), is_start

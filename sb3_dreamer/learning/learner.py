@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.components import components_of
 from sb3_dreamer.learning.effort import judge_effort
-from sb3_dreamer.learning.focus import near_windows, rewarding_windows
+from sb3_dreamer.learning.focus import near_windows, promising_windows
 from sb3_dreamer.learning.objective import Evaluation, Noise, Objective
 from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
@@ -23,6 +24,7 @@ from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 from sb3_dreamer.replay.goals import Hindsight
 from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.replay.schema import LATENT
 from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.fast_path import FastPath
 from sb3_dreamer.runtime.randomness import as_global_torch_generator
@@ -115,17 +117,17 @@ class Learner:
         rates, earlier = request.rates, self.optimizers.updates
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
         preprocessor, transform = self.policy.world_model.preprocessor, self.settings.world_model.reward_transform
-        count, choose = request.batch_size // self._ranks.size, self._chooser(request)
+        count, choose = request.batch_size // self._ranks.size, self._chooser(replay, request)
         unwritten, done = None, 0
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
                 first_new = replay.first_new_rows()
-                windows = choose(replay, count)
+                windows = choose(count)
                 is_new = to_device(windows.rows >= first_new[windows.streams], replay.device)
                 if (earlier + done) % REFIT_INTERVAL == 0:
                     refit(preprocessor, replay, request.normalization, transform, self._ranks, bool(request.hindsight))
-                    choose = self._chooser(request)
+                    choose = self._chooser(replay, request)
                     if preprocessor.rewards is not None:  # hindsight finds goals that the stored rewards do not show
                         may_seek = self.settings.behavior.novelty_coef > 0 and request.hindsight is None
                         judge_effort(preprocessor.rewards, replay, self._ranks, may_seek)
@@ -149,16 +151,23 @@ class Learner:
         log = {f"train/{name}": value for name, value in {**log, "learning_rate": rates["world_model"]}.items()}
         return UpdateResult(done, request.updates - done, done * request.batch_size * replay.batch_length, log)
 
-    def _chooser(self, request: UpdateRequest) -> Callable[[SequenceReplayBuffer, int], Windows]:
+    def _chooser(self, replay: SequenceReplayBuffer, request: UpdateRequest) -> Callable[[int], Windows]:
         """Give the way to choose a batch's windows that suits the rewards so far."""
         preprocessor, transform = self.policy.world_model.preprocessor, self.settings.world_model.reward_transform
         if preprocessor.runs_away:
-            return partial(near_windows, scaled=partial(scaled_rewards, preprocessor, request.normalization, transform))
-        # A step's reward says little where what counts is to survive, or where it was paid for another goal.
-        fraction, rewards = self.settings.run.rewarding_fraction, preprocessor.rewards
-        if not fraction or request.hindsight or (rewards is not None and rewards.terminal_step < 0):
-            return lambda replay, count: replay.choose(count)
-        return partial(rewarding_windows, fraction=fraction)
+            scaled = partial(scaled_rewards, preprocessor, request.normalization, transform)
+            return partial(near_windows, replay, scaled=scaled)
+        # Where episodes can be lost, the states that need work have low values. Under hindsight, goals change.
+        fraction, rewards = self.settings.run.promising_fraction, preprocessor.rewards
+        is_off = not fraction or request.hindsight or LATENT not in replay.streams.layout
+        if is_off or (rewards is not None and rewards.terminal_step < 0):
+            return replay.choose
+        return partial(promising_windows, replay, fraction=fraction, value=self._values)
+
+    @torch.no_grad()
+    def _values(self, latents: np.ndarray) -> np.ndarray:
+        state = self.policy.world_model.rssm.unpack(to_device(latents, self.policy.device))
+        return self.policy.actor_critic.value(state.features, self.settings.behavior).cpu().numpy()
 
     def _read(self, metrics: Metrics) -> dict[str, float]:
         stacked = torch.stack([*metrics.values(), self.optimizers.skipped_in_a_row])

@@ -56,7 +56,7 @@ def test_every_window_of_the_online_queue_is_still_served():
 
 @pytest.mark.parametrize("terminates", [False, True])
 def test_an_agent_prefers_high_rewards_unless_it_has_to_survive(terminates, monkeypatch):
-    model = tiny(env=AnySpaces(SPACE, SPACE), rewarding_fraction=1, replay_buffer_kwargs=dict(online_queue=False))
+    model = tiny(env=AnySpaces(SPACE, SPACE), promising_fraction=1, replay_buffer_kwargs=dict(online_queue=False))
     for length in (9, 12) * 10:
         zeros, ended = np.zeros((length + 1, 1), np.float32), np.arange(1, length + 1) == length
         ends = dict(terminations=ended & terminates, truncations=ended & (not terminates))

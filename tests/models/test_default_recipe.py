@@ -312,7 +312,7 @@ def test_the_rate_the_entropy_and_the_models_parts_follow_the_spaces(observation
 )
 def test_continuous_control_from_many_sensors_has_a_wider_model_and_prefers_high_rewards(sensors, actions, expected):
     model = Dreamer("MlpPolicy", AnySpaces(Box(-1, 1, (sensors,)), actions), buffer_size=1000)
-    assert (model.policy_kwargs["rssm_width"], model.rewarding_fraction) == expected
+    assert (model.policy_kwargs["rssm_width"], model.promising_fraction) == expected
 
 
 @pytest.mark.parametrize("output", [0.0, 3.0, -50.0])
