@@ -28,6 +28,7 @@ def falling(left):
 
 
 RUNS = {
+    "promising windows, 2 envs": lambda: tiny(env=make_vec_env(Reach, 2), promising_fraction=0.5),
     "v1, schedules": lambda: tiny("dreamer-v1", Reach(), learning_rate=falling, exploration_noise=lambda left: left),
     "v2, slow critic, episodes": lambda: tiny(
         "dreamer-v2", Corridor(), target_update_interval=3, train_freq=(2, "episode"), train_ratio=7

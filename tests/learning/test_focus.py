@@ -1,10 +1,10 @@
-"""Training prefers some sequences, but never for the rewards within them."""
+"""Training prefers some sequences, but never for what happens within them."""
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from sb3_dreamer.learning.focus import near_windows, rewarding_windows
+from sb3_dreamer.learning.focus import near_windows, promising_windows
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from tests.helpers import tiny
 from tests.tasks import AnySpaces
@@ -12,12 +12,13 @@ from tests.tasks import AnySpaces
 SPACE = Box(-1, 1, (1,))
 
 
-def filled(rewards, episode_length=10**6, batch_length=1, **options):
-    """Give a replay whose rewards are drawn from ``rewards``, each step anew."""
-    replay = SequenceReplayBuffer(9000, SPACE, SPACE, "cpu", batch_length=batch_length, **options)
-    replay.rng, zero = np.random.default_rng(0), np.zeros((1, 1))
-    for step, reward in enumerate(replay.rng.choice(rewards, 4000), 1):
-        replay.add(zero, zero, zero, np.array([reward]), np.array([step % episode_length == 0]), [{}])
+def filled(rewards, batch_length=1, n_envs=1, size=9000, **options):
+    """Give a replay whose rewards are drawn from ``rewards``. Each latent holds its stream and its row."""
+    replay = SequenceReplayBuffer(size, SPACE, SPACE, "cpu", n_envs, batch_length=batch_length, **options)
+    replay.rng, zero = np.random.default_rng(0), np.zeros((n_envs, 1))
+    for row, reward in enumerate(replay.rng.choice(rewards, (4000, n_envs))):
+        latent = np.column_stack([np.arange(n_envs), np.full(n_envs, row)])
+        replay.add(zero, zero, zero, reward, np.zeros(n_envs, bool), [{}] * n_envs, latent)
     return replay
 
 
@@ -33,42 +34,51 @@ def test_a_window_is_preferred_for_a_low_cost_before_it():
     assert shares(replay, windows, rewards, 0) == pytest.approx([0.25] * 4, abs=0.04)
 
 
-@pytest.mark.parametrize("latent_size", [0, 2])
-@pytest.mark.parametrize(("fraction", "of_the_best"), [(0.5, 5 / 8), (1, 1)])
-def test_a_fraction_of_the_windows_follow_the_highest_reward(fraction, of_the_best, latent_size):
-    replay = filled(rewards := [7, 2, 1, -3], latent_size=latent_size)
-    windows = rewarding_windows(replay, 2000, fraction)
-    assert shares(replay, windows, rewards, -1) == pytest.approx([of_the_best, *[(1 - of_the_best) / 3] * 3], abs=0.03)
-    assert shares(replay, windows, rewards, 0) == pytest.approx([0.25] * 4, abs=0.04)
+@pytest.mark.parametrize(("fraction", "expected"), [(0.5, 1 / 2 + 1 / 12), (1, 1)])
+def test_a_fraction_of_the_windows_start_from_the_best_states(fraction, expected):
+    replay = filled([0], batch_length=3, n_envs=2, size=3000, latent_size=2)
+    streams, rows = promising_windows(replay, 2000, fraction, lambda z: z[:, 0] * (z[:, 1] % 3 == 0))
+    assert np.mean((streams == 1) & ((rows[0] - 1) % 3 == 0)) == pytest.approx(expected, abs=0.03)
+    assert rows.min() > replay.streams.oldest[0] > 0
 
 
-def test_a_shift_of_the_rewards_changes_no_choice():
-    below, above = (rewarding_windows(filled(np.arange(4) + shift, 5), 100, 0.5) for shift in (-10, 10))
-    assert below.rows.tolist() == above.rows.tolist()
+def test_the_online_queue_loses_no_window_and_keeps_its_waiting_rows_unseen():
+    replay = filled([0], batch_length=699, online_queue=True, latent_size=2)
+    first, second = (promising_windows(replay, 4, 1, lambda z: z[:, 1]).rows for _ in range(2))
+    assert [*first[0], second[0, 0]] == [1, 701, 1401, 2101, 2801]
+    assert 3000 < second[-1, 1:].min() <= second.max() < 3500
 
 
-def test_every_window_of_the_online_queue_is_still_served():
-    replay = filled([0, 1], batch_length=400, online_queue=True)
-    starts = [rewarding_windows(replay, 6, 1).rows[0].tolist() for _ in range(2)]
-    assert starts[0] + starts[1][:4] == list(range(0, 4000, 400))
-    assert replay.streams.read("reward", 0, np.array(starts[1][4:]) - 1).tolist() == [1, 1]
+def test_a_users_sampler_also_gives_the_candidates():
+    def first_hundred(contents, length, count, rng):
+        return np.zeros(count, np.int64), rng.integers(100, size=count)
+
+    rows = promising_windows(filled([0], latent_size=2, sampler=first_hundred), 8, 1, lambda z: z[:, 1]).rows
+    assert 80 < rows.min() <= rows.max() <= 100
 
 
-@pytest.mark.parametrize("terminates", [False, True])
-def test_an_agent_prefers_high_rewards_unless_it_has_to_survive(terminates, monkeypatch):
-    model = tiny(env=AnySpaces(SPACE, SPACE), promising_fraction=1, replay_buffer_kwargs=dict(online_queue=False))
+@pytest.mark.parametrize(
+    ("terminates", "has_latents", "is_preferred"), [(False, True, True), (True, True, False), (False, False, False)]
+)
+def test_an_agent_prefers_what_its_critic_values_unless_it_has_to_survive(
+    terminates, has_latents, is_preferred, monkeypatch
+):
+    options = dict(online_queue=False, store_latents=has_latents)
+    model = tiny(env=AnySpaces(SPACE, SPACE), promising_fraction=1, replay_buffer_kwargs=options)
     for length in (9, 12) * 10:
-        zeros, ended = np.zeros((length + 1, 1), np.float32), np.arange(1, length + 1) == length
+        places = np.linspace(-1, 1, length + 1, dtype=np.float32)[:, None]
+        ended = np.arange(1, length + 1) == length
         ends = dict(terminations=ended & terminates, truncations=ended & (not terminates))
-        model.add_episodes(dict(observations=zeros, actions=zeros[1:], rewards=np.arange(length) % 3, **ends))
-    model.learn_offline(1)
-    replay, before = model.replay_buffer, []
+        model.add_episodes(dict(observations=places, actions=places[1:], rewards=np.ones(length), **ends))
+    model.learn_offline(100)
+    replay, starts, sensor = model.replay_buffer, [], model.policy.world_model.rssm.recurrent_size
     read = replay.read
 
     def watched(windows, *arguments):
-        before.extend(replay.streams.read("reward", windows.streams, windows.rows[0] - 1))
+        starts.extend(replay.streams.read("observation0", windows.streams, np.maximum(windows.rows[0] - 1, 0)))
         return read(windows, *arguments)
 
     monkeypatch.setattr(replay, "read", watched)
+    monkeypatch.setattr(model.policy.actor_critic, "value", lambda features, _: features[..., sensor])
     model.train(20)
-    assert np.mean(before) == (pytest.approx(0.9, abs=0.4) if terminates else 2)
+    assert np.mean(starts) == pytest.approx(0.9 if is_preferred else 0, abs=0.2)

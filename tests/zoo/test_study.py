@@ -224,7 +224,11 @@ def test_a_study_of_format_2_goes_on_from_its_record_alone():
     folder = shutil.copytree(Path(__file__).parent / "released_study_2", Path("logs/dreamer/study_Pendulum-v1"))
     run("train --env Pendulum-v1 -optimize --n-trials 1")
     assert (folder / "trials.csv").read_text().count("COMPLETE") == 2
-    assert dry_run("--env Pendulum-v1 --trial-id 1")["env_kwargs"]["time_limit"] == 15
+    settings = dry_run("--env Pendulum-v1 --trial-id 1")
+    assert settings["env_kwargs"]["time_limit"] == 15
+    # The study began before this setting existed, and today's recipe has it on.
+    assert not settings["policy_kwargs"]["fit_prior_mean"]
+    assert dry_run("--env Pendulum-v1")["policy_kwargs"]["fit_prior_mean"]
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -30,15 +30,18 @@ def completed(entry: Mapping[str, Any], defaults: Mapping[str, Any]) -> Placed:
     return full
 
 
+def with_later_settings(entry: Mapping[str, Any]) -> Placed:
+    """Give the settings that did not exist when ``entry`` was written out the values that change nothing."""
+    return completed(entry, {**FORMAT_1_SETTINGS, "policy_kwargs": FORMAT_1_POLICY_KWARGS})
+
+
 def as_in_format_1(entry: Mapping[str, Any]) -> Placed:
     """Complete an entry of release 0.1.0, whose recipes had other values, unless it is written out already."""
     if not _is_written_out(entry):
         recipes = unplaced(read_yaml(Path(__file__).with_name("format_1_recipes.yml")))
         policy = entry.get("policy", "MlpPolicy")
         entry = completed(entry, recipes.get(policy, {} if policy in recipes["published"] else recipes["MlpPolicy"]))
-    return completed(
-        entry, {**FORMAT_1_SETTINGS, "policy_kwargs": FORMAT_1_POLICY_KWARGS} if _is_written_out(entry) else {}
-    )
+    return with_later_settings(entry) if _is_written_out(entry) else completed(entry, {})
 
 
 def completed_if_written_out(entry: Placed, file: Path) -> Placed:

@@ -17,7 +17,7 @@ from sb3_dreamer.errors import DreamerError, unknown_name
 from sb3_dreamer.files.archives import refuse_newer
 from sb3_dreamer.zoo.config import secrets
 from sb3_dreamer.zoo.config.experiment import Experiment
-from sb3_dreamer.zoo.config.formats import as_in_format_1
+from sb3_dreamer.zoo.config.formats import as_in_format_1, with_later_settings
 from sb3_dreamer.zoo.config.resolved import flattened, plain
 from sb3_dreamer.zoo.reporting import blaming
 from sb3_dreamer.zoo.tuning.journal import MendedJournal
@@ -118,7 +118,9 @@ class StudyRecord:
         """Read a study's record. One from a plain script has none."""
         if record := study.user_attrs.get("record"):
             refuse_newer(study.study_name, record["format_version"], _FORMAT)
-            return cls(Experiment(**record["experiment"]), record["settings"], record["pinned"], record["scoring"])
+            experiment, settings = Experiment(**record["experiment"]), record["settings"]
+            settings = plain(with_later_settings(settings)) if experiment.algo == "dreamer" else settings
+            return cls(experiment, settings, record["pinned"], record["scoring"])
         if not (setup := study.user_attrs.get("setup")):
             return None
         entry: dict[str, Any] = {}
