@@ -72,7 +72,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param pretraining_updates: Extra updates as soon as those steps are over
     :param batch_size: Sequences in a batch
     :param batch_length: Steps in a sequence
-    :param promising_fraction: Share of a batch's sequences chosen for a high value at their start; see docs/settings.md
+    :param promising_fraction: Share of a batch's sequences chosen for a high predicted reward; see docs/settings.md
     :param train_ratio: Replayed steps for each collected step. Fractions of an update carry over
     :param train_freq: How often the owed updates run: a number of vector steps, or ``(n, "episode")``
     :param gradient_steps: Updates after each rollout, in place of ``train_ratio``; -1 for one a step

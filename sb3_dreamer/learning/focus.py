@@ -16,14 +16,14 @@ _NEAR = 5.0  # a cost in the networks' units
 
 
 def promising_windows(
-    replay: SequenceReplayBuffer, count: int, fraction: float, value: Callable[[np.ndarray], np.ndarray]
+    replay: SequenceReplayBuffer, count: int, fraction: float, promise: Callable[[np.ndarray], np.ndarray]
 ) -> Windows:
-    """Choose windows, a ``fraction`` of them for the value of the state that they start from.
+    """Choose windows, a ``fraction`` of them for the promise of the state that they start from.
 
     An agent with a poor habit fills replay with it. What it did better, by chance, would be too rare to learn from.
     A received reward would be a cheaper guide, but may show luck that lasts and that the model cannot see.
 
-    :param value: Judges replay's latents (N, latent_size), giving (N,)
+    :param promise: Judges replay's latents (N, latent_size), giving (N,)
     """
     was_new = replay.first_new_rows()
     streams, rows = replay.choose(count)
@@ -35,7 +35,7 @@ def promising_windows(
     found = replay.choose(_CANDIDATES_PER_WINDOW * len(replaced), uniform if has_queue else None)
     # Rows that still wait in the queue are the only fair test of the model's heads.
     waits = has_queue & (found.rows[-1] >= first_new[found.streams])
-    best = np.lexsort([-value(replay.streams.read(LATENT, found.streams, found.rows[0] - 1)), waits])[: len(replaced)]
+    best = np.lexsort([-promise(replay.streams.read(LATENT, found.streams, found.rows[0] - 1)), waits])[: len(replaced)]
     streams[replaced], rows[:, replaced] = found.streams[best], found.rows[:, best]
     return Windows(streams, rows)
 

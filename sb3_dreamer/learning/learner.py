@@ -157,17 +157,20 @@ class Learner:
         if preprocessor.runs_away:
             scaled = partial(scaled_rewards, preprocessor, request.normalization, transform)
             return partial(near_windows, replay, scaled=scaled)
-        # Where episodes can be lost, the states that need work have low values. Under hindsight, goals change.
+        # Where episodes can be lost, what counts is to survive. Under hindsight, goals change.
         fraction, rewards = self.settings.run.promising_fraction, preprocessor.rewards
         is_off = not fraction or request.hindsight or LATENT not in replay.streams.layout
         if is_off or (rewards is not None and rewards.terminal_step < 0):
             return replay.choose
-        return partial(promising_windows, replay, fraction=fraction, value=self._values)
+        return partial(promising_windows, replay, fraction=fraction, promise=self._next_rewards)
 
     @torch.no_grad()
-    def _values(self, latents: np.ndarray) -> np.ndarray:
-        state = self.policy.world_model.rssm.unpack(to_device(latents, self.policy.device))
-        return self.policy.actor_critic.value(state.features, self.settings.behavior).cpu().numpy()
+    def _next_rewards(self, latents: np.ndarray) -> np.ndarray:
+        """Predict what the actor's next step would earn (N,) from each of replay's latents."""
+        model = self.policy.world_model
+        state = model.rssm.unpack(to_device(latents, self.policy.device))
+        after = model.imagine_step(state, self.policy.actor_critic.act(state.features, None)[0], None)
+        return model.outcomes(after.features, self.settings.world_model)[0].cpu().numpy()
 
     def _read(self, metrics: Metrics) -> dict[str, float]:
         stacked = torch.stack([*metrics.values(), self.optimizers.skipped_in_a_row])
