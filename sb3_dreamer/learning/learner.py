@@ -166,7 +166,7 @@ class Learner:
 
     @torch.no_grad()
     def _next_rewards(self, latents: np.ndarray) -> np.ndarray:
-        """Predict what the actor's next step would earn (N,) from each of replay's latents."""
+        """Predict what the actor's next step would earn (N,) from each of replay's latents. It waits for the device."""
         model = self.policy.world_model
         state = model.rssm.unpack(to_device(latents, self.policy.device))
         after = model.imagine_step(state, self.policy.actor_critic.act(state.features, None)[0], None)

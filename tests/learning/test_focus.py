@@ -60,7 +60,7 @@ def test_a_users_sampler_also_gives_the_candidates():
 @pytest.mark.parametrize(
     ("terminates", "has_latents", "is_preferred"), [(False, True, True), (True, True, False), (False, False, False)]
 )
-def test_an_agent_prefers_what_its_critic_values_unless_it_has_to_survive(
+def test_an_agent_prefers_the_states_that_pay_unless_it_has_to_survive(
     terminates, has_latents, is_preferred, monkeypatch
 ):
     options = dict(online_queue=False, store_latents=has_latents)
@@ -69,9 +69,9 @@ def test_an_agent_prefers_what_its_critic_values_unless_it_has_to_survive(
         places = np.linspace(-1, 1, length + 1, dtype=np.float32)[:, None]
         ended = np.arange(1, length + 1) == length
         ends = dict(terminations=ended & terminates, truncations=ended & (not terminates))
-        model.add_episodes(dict(observations=places, actions=places[1:], rewards=np.ones(length), **ends))
+        model.add_episodes(dict(observations=places, actions=places[1:], rewards=places[1:, 0], **ends))
     model.learn_offline(100)
-    replay, starts, sensor = model.replay_buffer, [], model.policy.world_model.rssm.recurrent_size
+    replay, starts = model.replay_buffer, []
     read = replay.read
 
     def watched(windows, *arguments):
@@ -79,6 +79,5 @@ def test_an_agent_prefers_what_its_critic_values_unless_it_has_to_survive(
         return read(windows, *arguments)
 
     monkeypatch.setattr(replay, "read", watched)
-    monkeypatch.setattr(model.policy.actor_critic, "value", lambda features, _: features[..., sensor])
     model.train(20)
-    assert np.mean(starts) == pytest.approx(0.9 if is_preferred else 0, abs=0.2)
+    assert np.mean(starts) == pytest.approx(0.8 if is_preferred else 0, abs=0.2)
