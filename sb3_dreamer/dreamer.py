@@ -12,17 +12,11 @@ import torch
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import (
-    GymEnv,
-    Schedule,
-)
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dreamer.collection.masks import chosen_masking
-from sb3_dreamer.collection.preprocessing import (
-    describe_preprocessing,
-    rebuilt_env,
-)
+from sb3_dreamer.collection.preprocessing import describe_preprocessing, rebuilt_env
 from sb3_dreamer.collection.vec_env import as_vec_env, describe_task
 from sb3_dreamer.config.architecture import Exploration, Representation
 from sb3_dreamer.config.changes import Changes
@@ -99,10 +93,12 @@ class Dreamer(ModelBasedAlgorithm):
     :param value_convention: Whether a value includes the reward received on arrival; see docs/arguments.md
     :param actor_gradient: Through the world model, by REINFORCE, or ``"auto"``: REINFORCE for discrete actions only
     :param actor_objective: Which of a rollout's returns the gradient through the world model raises
+    :param closed_loop_gradient: Let the first return's gradient pass through the actor too; see docs/settings.md
     :param advantage_lambda: Upper limit on ``gae_lambda`` in the advantages of discrete actions
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
     :param memoryless_fraction: Share of the rollouts in which the actor has no memory, as in a predict with no state
+    :param memoryless_coef: Unless that is 0, the weight of the squared change that memory makes to an action
     :param novelty_coef: Weight of a reward for new states, paid only while the env's rewards show no goal
     :param center_values: Have the critic predict the difference from the running mean return
     :param paired_critic_coef: Weight of the critic's loss on pairs of rollouts that part at their first action
@@ -180,10 +176,12 @@ class Dreamer(ModelBasedAlgorithm):
         value_convention: ValueConvention | None = None,
         actor_gradient: Literal["auto", "dynamics", "reinforce"] | None = None,
         actor_objective: Literal["all_returns", "first_return"] | None = None,
+        closed_loop_gradient: bool | None = None,
         advantage_lambda: float | None = None,
         ent_coef: float | None = None,
         saturation_coef: float | None = None,
         memoryless_fraction: float | None = None,
+        memoryless_coef: float | None = None,
         novelty_coef: float | None = None,
         center_values: bool | None = None,
         paired_critic_coef: float | None = None,

@@ -246,6 +246,7 @@ _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
     architecture=dict(plain_heads=True, linear_dynamics=True, fit_prior_mean=True, averaged_prior=True),
     learning_rate=3e-3,
+    closed_loop_gradient=True,
 )
 _FOR_LARGE_BODIES: dict[str, Any] = dict(architecture=dict(rssm_width=256), promising_fraction=0.5)
 _FOR_PICTURES: dict[str, Any] = dict(
@@ -267,6 +268,8 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     is_small = sensors <= _FEW_SENSORS and not task.image_channels
     if task.continuous_actions == 1:  # with more, wider noise finds good behaviour sooner
         preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"), ent_coef=3e-4)
+    if task.continuous_actions and is_small:
+        preset = preset.but(memoryless_coef=4e-3)
     if task.continuous_actions > 1 and is_small:
         preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=3.0)
     if is_small or not task.continuous_actions:  # a long rollout is sound if it is exact, or if it carries no gradient

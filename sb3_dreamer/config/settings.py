@@ -66,9 +66,11 @@ class BehaviorSettings(Checked):
     target_update_interval: Count
     replay_critic_coef: NonNegative
     actor_objective: Literal["all_returns", "first_return"] = "all_returns"
+    closed_loop_gradient: bool = False
     advantage_lambda: Fraction = 1.0
     saturation_coef: NonNegative = 0.0
     memoryless_fraction: Annotated[float, Number(0, 0.5)] = 0.0
+    memoryless_coef: NonNegative = 0.0
     novelty_coef: NonNegative = 0.0
     center_values: bool = False
     paired_critic_coef: NonNegative = 0.0
@@ -77,6 +79,11 @@ class BehaviorSettings(Checked):
     def in_pairs(self) -> bool:
         """Whether rollouts come in pairs. In a single step, the critic learns on no state where two would differ."""
         return self.paired_critic_coef > 0 and self.horizon > 1
+
+    @property
+    def closes_loop(self) -> bool:
+        """Whether ``closed_loop_gradient`` applies. Its gate needs one return that holds every later state's value."""
+        return self.closed_loop_gradient and (self.value_convention, self.actor_objective) == ("future", "first_return")
 
     def __post_init__(self) -> None:
         super().__post_init__()

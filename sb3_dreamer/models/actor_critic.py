@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import BehaviorSettings
 from sb3_dreamer.maths import action_distributions as distributions
+from sb3_dreamer.maths.gradient_gate import gated
 from sb3_dreamer.maths.mixed_actions import Mixed
 from sb3_dreamer.maths.pairs import as_large_as, difference_errors
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
@@ -38,6 +39,7 @@ class Rollout(NamedTuple):
     features: Tensor  # (H + 1, N, F), start included
     actor_output: Tensor  # (H, N, ...)
     draw: Tensor  # (H, N, A)
+    to_value: Tensor  # the same numbers as ``features``, with a path of their own for the critic's gradient
 
 
 class Returns(NamedTuple):
@@ -97,7 +99,7 @@ class ActorCritic(nn.Module):
         self, features: Tensor, noise: Tensor | None, legality: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Choose an action (N, A), among those that ``legality`` allows. Also give the actor's output and the draw."""
-        output = self.actor(features.detach()).float()
+        output = self.actor(features).float()
         if legality is not None:
             output = self.distribution.restricted(output, legality)
         draw = self.distribution.draw(output, noise)
@@ -116,21 +118,30 @@ class ActorCritic(nn.Module):
         In the first ``memoryless_fraction`` of the rollouts, the actor sees each state as an episode's first. That is
         all that ``predict(observation)`` shows it, and so it learns to do without memory wherever it can.
 
+        With ``closed_loop_gradient``, an action's gradient allows for how the later ones answer to what it changes.
+        Without it they count as fixed, so that in an unstable system each small push seems to end in a fall.
+
         :param legality: Given a step's number and its features, says which actions may be taken
         """
         steps, forgets = [], _forgets(state.recurrent, settings).unsqueeze(-1)
+        is_closed = settings.closes_loop and self._by_dynamics(settings)
         with torch.no_grad():
             first = model.rssm.first_recurrent(noise.action.device) if settings.memoryless_fraction else None
         for step, (action_noise, prior_noise) in enumerate(zip(noise.action, noise.prior, strict=True)):
-            features = state.features
-            seen = (
-                features if first is None else State(first.where(forgets, state.recurrent), state.stochastic).features
-            )
-            action, output, draw = self.act(seen, action_noise, legality(step, features) if legality else None)
+            features = to_value = seen = state.features
+            if is_closed and step:
+                to_value, seen = gated(features, settings.gae_lambda)
+                state = State(*seen.tensor_split([state.recurrent.shape[-1]], -1))
+            if first is not None:
+                seen = State(first.where(forgets, state.recurrent), state.stochastic).features
+            legal = legality(step, features) if legality else None
+            action, output, draw = self.act(seen if is_closed else seen.detach(), action_noise, legal)
             state = model.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
-            steps.append((features, output, draw))
-        visited, outputs, draws = zip(*steps, strict=True)
-        return Rollout(torch.stack([*visited, state.features]), torch.stack(outputs), torch.stack(draws))
+            steps.append((features, output, draw, to_value))
+        visited, outputs, draws, valued = zip(*steps, strict=True)
+        features = torch.stack([*visited, last := state.features])
+        to_value = torch.stack([*valued, last]) if is_closed else features
+        return Rollout(features, torch.stack(outputs), torch.stack(draws), to_value)
 
     def value(self, features: Tensor, settings: BehaviorSettings) -> Tensor:
         """Give the values (...) that returns bootstrap from."""
@@ -161,7 +172,7 @@ class ActorCritic(nn.Module):
         :param pool: Gives the returns of the whole batch, where this is only a share of it.
         """
         with frozen(self.critic):
-            value = self.value(rollout.features, settings)
+            value = self.value(rollout.to_value, settings)
         targets_at = partial(imagined_targets, reward, discount, value, start_alive, settings.gamma)
         targets = targets_at(settings.gae_lambda, settings.value_convention)
         returns = targets.returns.detach()

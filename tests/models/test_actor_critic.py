@@ -6,6 +6,7 @@ import torch
 from torch.distributions import Normal
 from torch.testing import assert_close
 
+from sb3_dreamer.maths.gradient_gate import gated
 from sb3_dreamer.maths.records import State
 from tests.helpers import perturb, with_batch
 from tests.tasks import Echo
@@ -138,6 +139,52 @@ def test_the_dynamics_gradient_matches_finite_differences():
         losses.append(learner.evaluate(batch, noise).metrics["actor_loss"].item())
     assert abs(gradient) > 0.01
     assert gradient == pytest.approx((losses[0] - losses[1]) / 0.02, rel=0.02)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_only_the_closed_loop_gradient_is_the_derivative_of_a_longer_return(closed):
+    plain = dict(gae_lambda=1, ent_coef=0, saturation_coef=0, scale_returns=False, novelty_coef=0)
+    one_future = dict(latent_components=1)  # the draw of a component has a gradient that is not a derivative
+    learner, batch, noise = with_batch(horizon=4, closed_loop_gradient=closed, policy_kwargs=one_future, **plain)
+    perturb(learner.policy, 0.3)
+    noise["behavior"].action.mul_(0.01)  # no draw may meet the clip
+    bias = learner.policy.actor_critic.actor[-1].bias
+    gradient = torch.autograd.grad(learner.evaluate(batch, noise).metrics["actor_loss"], bias)[0][0].item()
+    losses = []
+    for shift in (0.002, -0.004):
+        bias.data[0] += shift
+        losses.append(learner.evaluate(batch, noise).metrics["actor_loss"].item())
+    assert abs(gradient) > 0.01
+    assert (gradient == pytest.approx((losses[0] - losses[1]) / 0.004, rel=0.02)) == closed
+
+
+@pytest.mark.parametrize("other", [dict(value_convention="arrival"), dict(actor_objective="all_returns")])
+def test_returns_that_the_gate_would_misjudge_keep_the_open_loop_gradient(other):
+    def gradient(closed):
+        learner, batch, noise = with_batch(horizon=4, closed_loop_gradient=closed, **other)
+        bias = learner.policy.actor_critic.actor[-1].bias
+        return torch.autograd.grad(learner.evaluate(batch, noise).metrics["actor_loss"], bias)[0]
+
+    assert gradient(True).any()
+    assert torch.equal(gradient(True), gradient(False))
+
+
+@pytest.mark.parametrize(
+    ("of_critic", "of_dream", "expected"),
+    [
+        ([3, 4], [0, 10], [0.6, 8.8]),  # twice the critic's length, so 0.8 of it counts, as in any lambda-return
+        ([3, 4], [0, 20], [2.4, 7.2]),  # twice that again, so a quarter of 0.8
+        ([3, 4], [1e9, 0], [3, 4]),
+        ([3, 4], [0, 0], [0.6, 0.8]),
+        ([0, 0], [0, 0], [0, 0]),
+    ],
+)
+def test_the_gradient_through_a_dream_gives_way_to_the_critics_as_it_grows(of_critic, of_dream, expected):
+    features = torch.zeros(2, 2, requires_grad=True)
+    to_value, to_go_on = gated(features, 0.8)
+    slopes = torch.tensor([of_critic, [1.0, 0]]), torch.tensor([of_dream, [2.0, 0]])
+    (0.2 * slopes[0] * to_value + 0.8 * slopes[1] * to_go_on).sum().backward()
+    assert_close(features.grad, torch.tensor([expected, [1.8, 0]]))  # no rollout affects another
 
 
 def test_the_replay_critic_bootstraps_from_imagined_returns_and_skips_last_rows():

@@ -216,6 +216,24 @@ def test_some_rollouts_show_the_actor_what_a_predict_with_no_state_does_and_the_
     assert evaluation.losses["critic"].values.any(0).tolist() == [False] * 3 + goes_on[3:].tolist()
 
 
+def test_the_actor_learns_to_choose_with_no_state_as_it_does_with_one_and_nothing_else_learns_from_that():
+    learner, batch, noise = with_batch(memoryless_coef=0.5, horizon=1, imagination_fraction=0.5)
+    policy = learner.policy
+    perturb(policy)
+    evaluation = learner.evaluate(batch, noise)
+    imagined, loss = evaluation.results["behavior"], evaluation.losses["memoryless"]
+    observation = {"vector": batch.observation["vector"].flatten(0, 1)[imagined.starts]}
+    stateless = policy.act(policy.empty_memory(12), observation, torch.ones(12, dtype=bool), None, None).action
+    with_state = imagined.rollout.actor_output[0].chunk(2, -1)[0].tanh().detach()
+    expected = (stateless - with_state).square().sum(-1)
+    assert expected.max() > 1e-4
+    assert_close((loss.values[0], loss.weight), (expected, 0.5))
+    weight = policy.actor_critic.actor[-1].weight
+    loss.values.sum().backward()
+    assert_close(weight.grad, torch.autograd.grad(expected.sum(), weight)[0])  # so the choice with a state is fixed
+    assert all(each.grad is None for each in policy.world_model.parameters())
+
+
 @pytest.mark.parametrize("fit_first_rows", [False, True])
 def test_a_first_row_follows_no_step_and_so_tells_nothing_of_rewards_or_endings(fit_first_rows):
     learner, batch, noise = with_batch(fit_first_rows=fit_first_rows)
