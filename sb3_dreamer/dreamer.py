@@ -98,7 +98,6 @@ class Dreamer(ModelBasedAlgorithm):
     :param ent_coef: Weight of the actor's entropy
     :param saturation_coef: Weight of the actor's squared means or logits, before they are squashed
     :param memoryless_fraction: Share of the rollouts in which the actor has no memory, as in a predict with no state
-    :param memoryless_coef: Unless that is 0, the weight of the squared change that memory makes to an action
     :param novelty_coef: Weight of a reward for new states, paid only while the env's rewards show no goal
     :param center_values: Have the critic predict the difference from the running mean return
     :param paired_critic_coef: Weight of the critic's loss on pairs of rollouts that part at their first action
@@ -181,7 +180,6 @@ class Dreamer(ModelBasedAlgorithm):
         ent_coef: float | None = None,
         saturation_coef: float | None = None,
         memoryless_fraction: float | None = None,
-        memoryless_coef: float | None = None,
         novelty_coef: float | None = None,
         center_values: bool | None = None,
         paired_critic_coef: float | None = None,

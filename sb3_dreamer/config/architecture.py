@@ -69,6 +69,7 @@ class Architecture(Checked):
     step_features: bool = False
     terminal_rewards: bool = False
     reward_distances: bool = False
+    actor_memory_shrinkage: Fraction = 0.0
     plain_heads: bool = False
     averaged_endings: bool = False
     averaged_prior: bool = False

@@ -269,7 +269,7 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if task.continuous_actions == 1:  # with more, wider noise finds good behaviour sooner
         preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"), ent_coef=3e-4)
     if task.continuous_actions and is_small:
-        preset = preset.but(memoryless_coef=4e-3)
+        preset = preset.but(architecture=dict(actor_memory_shrinkage=0.3))
     if task.continuous_actions > 1 and is_small:
         preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=3.0)
     if is_small or not task.continuous_actions:  # a long rollout is sound if it is exact, or if it carries no gradient

@@ -70,7 +70,6 @@ class BehaviorSettings(Checked):
     advantage_lambda: Fraction = 1.0
     saturation_coef: NonNegative = 0.0
     memoryless_fraction: Annotated[float, Number(0, 0.5)] = 0.0
-    memoryless_coef: NonNegative = 0.0
     novelty_coef: NonNegative = 0.0
     center_values: bool = False
     paired_critic_coef: NonNegative = 0.0

@@ -11,7 +11,6 @@ import torch
 from torch import Generator, Tensor, nn
 
 from sb3_dreamer.config.settings import Settings
-from sb3_dreamer.maths.action_distributions import FORBIDDEN
 from sb3_dreamer.maths.novelty import novelty
 from sb3_dreamer.maths.pairs import paired, parting
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
@@ -221,26 +220,6 @@ class ReplayCritic(Component):
         return Terms({"replay_critic": Loss(errors, settings.replay_critic_coef)}, {})
 
 
-class MemorylessImitation(Component):
-    """Teaches the actor to choose without its memory as it does with it. Its own few rollouts teach that slowly."""
-
-    def __init__(self, world_model: WorldModel, actor_critic: ActorCritic) -> None:
-        self._rssm, self._agent = world_model.rssm, actor_critic
-
-    def is_active(self, settings: Settings, explores: bool) -> bool:
-        return settings.behavior.memoryless_coef > 0 and settings.behavior.memoryless_fraction > 0
-
-    def terms(self, forward: Forward, noise: None) -> Terms:
-        rollout, distribution = forward.results["behavior"].rollout, self._agent.distribution
-        with torch.no_grad():  # every second step will do, since neighbours are alike
-            codes = rollout.features[:-1:2, :, self._rssm.recurrent_size :].detach()
-            fresh = State(self._rssm.first_recurrent(codes.device).expand(*codes.shape[:2], -1), codes)
-        remembering = rollout.actor_output[::2].detach()
-        forgetting = self._agent.actor(fresh.features).float().where(remembering != FORBIDDEN, FORBIDDEN)
-        errors = (distribution.draw(forgetting, None) - distribution.draw(remembering, None)).square().sum(-1)
-        return Terms({"memoryless": Loss(errors, forward.settings.behavior.memoryless_coef)}, {})
-
-
 class AuxiliaryLearning(Component):
     """Adds the user's own losses, and trains the module that gives them."""
 
@@ -258,7 +237,6 @@ def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> di
         "world_model": WorldModelLearning(policy.world_model, pool),
         "behavior": BehaviorLearning(policy.world_model, policy.actor_critic, policy.mask_head),
         "replay_critic": ReplayCritic(policy.actor_critic),
-        "memoryless": MemorylessImitation(policy.world_model, policy.actor_critic),
     }
     if policy.explorer is not None:
         components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer, policy.mask_head)

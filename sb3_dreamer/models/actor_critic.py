@@ -17,6 +17,7 @@ from sb3_dreamer.maths.pairs import as_large_as, difference_errors
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.returns import Targets, imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.maths.running import if_finite
+from sb3_dreamer.models.blocks.distances import SparseLinear
 from sb3_dreamer.models.blocks.layers import LayerFactory, Without, frozen
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.rssm import RSSM
@@ -85,6 +86,9 @@ class ActorCritic(nn.Module):
             self.distribution.input_size,
             architecture.actor_output_scale,
         )
+        if architecture.actor_memory_shrinkage:
+            is_memory = torch.arange(feature_size) < rssm.cell_size
+            self.actor[0] = SparseLinear.in_place_of(self.actor[0], architecture.actor_memory_shrinkage * is_memory)
         self.critic = SCALAR_HEADS[architecture.critic_head](architecture, feature_size, architecture.critic_layers)
         if rssm.for_outcomes:
             for network in (self.actor, self.critic.mlp):

@@ -216,22 +216,21 @@ def test_some_rollouts_show_the_actor_what_a_predict_with_no_state_does_and_the_
     assert evaluation.losses["critic"].values.any(0).tolist() == [False] * 3 + goes_on[3:].tolist()
 
 
-def test_the_actor_learns_to_choose_with_no_state_as_it_does_with_one_and_nothing_else_learns_from_that():
-    learner, batch, noise = with_batch(memoryless_coef=0.5, horizon=1, imagination_fraction=0.5)
+def test_an_actor_that_gains_nothing_from_memory_comes_to_act_the_same_with_no_state():
+    learner, batch, noise = with_batch(policy_kwargs=dict(actor_memory_shrinkage=0.5))
     policy = learner.policy
-    perturb(policy)
-    evaluation = learner.evaluate(batch, noise)
-    imagined, loss = evaluation.results["behavior"], evaluation.losses["memoryless"]
-    observation = {"vector": batch.observation["vector"].flatten(0, 1)[imagined.starts]}
-    stateless = policy.act(policy.empty_memory(12), observation, torch.ones(12, dtype=bool), None, None).action
-    with_state = imagined.rollout.actor_output[0].chunk(2, -1)[0].tanh().detach()
-    expected = (stateless - with_state).square().sum(-1)
-    assert expected.max() > 1e-4
-    assert_close((loss.values[0], loss.weight), (expected, 0.5))
-    weight = policy.actor_critic.actor[-1].weight
-    loss.values.sum().backward()
-    assert_close(weight.grad, torch.autograd.grad(expected.sum(), weight)[0])  # so the choice with a state is fixed
-    assert all(each.grad is None for each in policy.world_model.parameters())
+    states = learner.evaluate(batch, noise).results["world_model"].states
+    forgotten = states._replace(recurrent=torch.zeros_like(states.recurrent))
+    actor, memory = policy.actor_critic.actor, policy.world_model.rssm.cell_size
+    before = actor[1].weight.detach().clone()
+    assert not torch.equal(actor(states.features), actor(forgotten.features))
+    learner.optimizers.set_learning_rates({"actor": 0.01})
+    for step in range(40):
+        learner.optimizers.minimize(0 * actor[1].weight.sum(), learner.settings.optimizer)
+        if step == 0:
+            assert_close(actor[1].weight[:, :memory], torch.nn.functional.softshrink(before[:, :memory], 0.005))
+    assert torch.equal(actor[1].weight[:, memory:], before[:, memory:])
+    assert torch.equal(actor(states.features), actor(forgotten.features))
 
 
 @pytest.mark.parametrize("fit_first_rows", [False, True])

@@ -4,6 +4,8 @@ From few episodes, ordinary layers learn it from whatever goes with it, such as 
 then seeks that in place of the reward.
 """
 
+from typing import Self
+
 from torch import Tensor, nn
 
 from sb3_dreamer.models.blocks.layers import LayerFactory
@@ -22,6 +24,13 @@ class SparseLinear(nn.Linear):
     def __init__(self, shrinkage: Tensor, outputs: int) -> None:
         super().__init__(len(shrinkage), outputs)
         self.register_buffer("shrinkage", shrinkage)
+
+    @classmethod
+    def in_place_of(cls, linear: nn.Module, shrinkage: Tensor) -> Self:
+        """Make one that starts with the weights of a plain ``linear`` map."""
+        sparse = cls(shrinkage, len(linear.get_parameter("bias")))
+        sparse.load_state_dict(linear.state_dict() | {"shrinkage": shrinkage})
+        return sparse
 
 
 class Distance(nn.Module):
