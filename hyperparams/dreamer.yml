@@ -29,6 +29,7 @@ MountainCarContinuous-v0: &short # measured
   n_timesteps: 30000
 MiniGrid-DoorKey-5x5-v0: *short # measured
 popgym-RepeatPreviousEasy-v0: *short # measured
+InvertedDoublePendulum-v5: *short # measured
 
 LunarLander-v3: # measured
   policy: MlpPolicy

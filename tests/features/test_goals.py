@@ -10,7 +10,7 @@ from sb3_dreamer import Dreamer, DreamerError, make_env
 from sb3_dreamer.replay.goals import GoalEndings
 from sb3_dreamer.replay.normalization import Normalization
 from tests.features.helpers import assert_resumes_exactly
-from tests.helpers import rows, tiny
+from tests.helpers import rows, same, tiny
 
 
 class Line(gym.Env):
@@ -86,6 +86,16 @@ def test_endings_are_inferred_for_dense_rewards_and_a_coincidence_is_forgotten()
     assert endings.least_terminal == -0.4
     endings.observe(np.array([-0.2]), np.array([False]))
     assert endings.least_terminal == np.inf
+
+
+@pytest.mark.parametrize("goal_relabeling", [False, True])
+def test_windows_are_not_chosen_by_the_promise_of_a_goal_that_hindsight_replaces(goal_relabeling):
+    def trained(fraction):
+        options = dict(goal_relabeling=goal_relabeling, replay_buffer_kwargs=dict(online_queue=False))
+        model = tiny(env=Line(ends_at_goal=False), promising_fraction=fraction, **options).learn(30)
+        return dict(model.policy.named_parameters())
+
+    assert same(trained(0), trained(1)) == goal_relabeling
 
 
 def test_both_goals_are_standardised_alike():

@@ -332,6 +332,20 @@ def test_continuous_control_from_many_sensors_has_a_wider_model_and_prefers_high
     assert (model.policy_kwargs["rssm_width"], model.promising_fraction) == expected
 
 
+@pytest.mark.parametrize(
+    ("sensors", "actions", "expected"),
+    [
+        (16, Box(-1, 1, (1,)), (True, 0.3)),
+        (16, Discrete(3), (True, 0)),
+        (17, Box(-1, 1, (2,)), (True, 0)),
+        (121, Box(-1, 1, (2,)), (False, 0)),
+    ],
+)
+def test_direct_sensors_close_the_gradients_loop_and_a_few_drop_idle_memory(sensors, actions, expected):
+    model = Dreamer("MlpPolicy", AnySpaces(Box(-1, 1, (sensors,)), actions), buffer_size=1000)
+    assert (model.closed_loop_gradient, model.policy_kwargs["actor_memory_shrinkage"]) == expected
+
+
 @pytest.mark.parametrize("output", [0.0, 3.0, -50.0])
 def test_a_wrong_reward_pulls_as_hard_on_a_large_usual_value_as_on_a_small_one(output):
     outputs = torch.tensor([output, 0.0, 0.0], requires_grad=True)
