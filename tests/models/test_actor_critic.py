@@ -126,19 +126,25 @@ def test_discrete_actions_are_scored_by_returns_of_a_limited_lambda_and_the_crit
     x.check([weights * log_prob * (of_actor - x.v[:H])], [weights * (x.v[:H] - of_critic) ** 2 / 2])
 
 
+def gradient_and_slope(learner, batch, noise, step):
+    """Differentiate the actor's loss by its first mean's bias, with autograd and by central differences."""
+    bias = learner.policy.actor_critic.actor[-1].bias
+    gradient = torch.autograd.grad(learner.evaluate(batch, noise).metrics["actor_loss"], bias)[0][0].item()
+    losses = []
+    for shift in (step, -2 * step):
+        bias.data[0] += shift
+        losses.append(learner.evaluate(batch, noise).metrics["actor_loss"].item())
+    return gradient, (losses[0] - losses[1]) / (2 * step)
+
+
 def test_the_dynamics_gradient_matches_finite_differences():
     learner, batch, noise = with_batch("dreamer-v1", horizon=1, value_convention="future")
     perturb(learner.policy.world_model, 0.3)
     perturb(learner.policy.actor_critic.critic, 0.5)
     noise["behavior"].action.mul_(0.1)  # the clip's straight-through gradient is not a derivative
-    bias = learner.policy.actor_critic.actor[-1].bias
-    gradient = torch.autograd.grad(learner.evaluate(batch, noise).metrics["actor_loss"], bias)[0][0].item()
-    losses = []
-    for shift in (0.01, -0.02):
-        bias.data[0] += shift
-        losses.append(learner.evaluate(batch, noise).metrics["actor_loss"].item())
+    gradient, slope = gradient_and_slope(learner, batch, noise, 0.01)
     assert abs(gradient) > 0.01
-    assert gradient == pytest.approx((losses[0] - losses[1]) / 0.02, rel=0.02)
+    assert gradient == pytest.approx(slope, rel=0.02)
 
 
 @pytest.mark.parametrize("closed", [False, True])
@@ -148,14 +154,9 @@ def test_only_the_closed_loop_gradient_is_the_derivative_of_a_longer_return(clos
     learner, batch, noise = with_batch(horizon=4, closed_loop_gradient=closed, policy_kwargs=one_future, **plain)
     perturb(learner.policy, 0.3)
     noise["behavior"].action.mul_(0.01)  # no draw may meet the clip
-    bias = learner.policy.actor_critic.actor[-1].bias
-    gradient = torch.autograd.grad(learner.evaluate(batch, noise).metrics["actor_loss"], bias)[0][0].item()
-    losses = []
-    for shift in (0.002, -0.004):
-        bias.data[0] += shift
-        losses.append(learner.evaluate(batch, noise).metrics["actor_loss"].item())
+    gradient, slope = gradient_and_slope(learner, batch, noise, 0.002)
     assert abs(gradient) > 0.01
-    assert (gradient == pytest.approx((losses[0] - losses[1]) / 0.004, rel=0.02)) == closed
+    assert (gradient == pytest.approx(slope, rel=0.02)) == closed
 
 
 @pytest.mark.parametrize("other", [dict(value_convention="arrival"), dict(actor_objective="all_returns")])
