@@ -86,11 +86,14 @@ def test_the_result_depends_neither_on_which_side_is_slower_nor_on_saves(monkeyp
 
 
 def test_acting_has_the_weights_of_the_version_that_is_logged(monkeypatch):
+    def last_bias(policy):
+        return policy.actor_critic.actor[-1].bias.detach().clone()
+
     history, acted = [], []
-    before_updates(monkeypatch, lambda learner: history.append(learner.policy.acting_weights()[-1].detach().clone()))
+    before_updates(monkeypatch, lambda learner: history.append(last_bias(learner.policy)))
 
     def note(model):
-        acted.append(model._trainer.collector.policy.acting_weights()[-1].detach().clone())
+        acted.append(last_bias(model._trainer.collector.policy))
 
     model = tiny(async_collection=True, acting_update_interval=3, acting_device="cpu").learn(46, Each(note))
     versions = [next(n for n, known in enumerate(history) if torch.equal(known, weight)) for weight in acted]
