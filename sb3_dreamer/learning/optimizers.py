@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sb3_dreamer.config.settings import OptimizerSettings
 from sb3_dreamer.maths.records import Metrics
-from sb3_dreamer.models.blocks.distances import SparseLinear
+from sb3_dreamer.models.blocks.layers import SparseLinear
 
 _BETA1, _BETA2 = 0.9, 0.999
 _LAPROP_EPS = 1e-20

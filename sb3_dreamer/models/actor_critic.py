@@ -17,8 +17,7 @@ from sb3_dreamer.maths.pairs import as_large_as, difference_errors
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.returns import Targets, imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.maths.running import if_finite
-from sb3_dreamer.models.blocks.distances import SparseLinear
-from sb3_dreamer.models.blocks.layers import LayerFactory, Without, frozen
+from sb3_dreamer.models.blocks.layers import LayerFactory, SparseLinear, Without, frozen
 from sb3_dreamer.models.heads import SCALAR_HEADS
 from sb3_dreamer.models.rssm import RSSM
 from sb3_dreamer.models.world_model import WorldModel

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from sb3_dreamer.maths.records import Batch
 from sb3_dreamer.maths.transforms import signed_square
-from sb3_dreamer.models.blocks.distances import Gain, SparseLinear
-from sb3_dreamer.models.blocks.layers import Averaged, LayerFactory
+from sb3_dreamer.models.blocks.distances import Gain
+from sb3_dreamer.models.blocks.layers import Averaged, LayerFactory, SparseLinear
 from sb3_dreamer.models.heads import relative_errors
 
 _WIDTH, _FIRST_SCALE, _BIAS_SPREAD, _LAST_SCALE = 32, 0.25, 0.125, 0.1

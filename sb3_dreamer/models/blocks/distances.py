@@ -4,33 +4,14 @@ From few episodes, ordinary layers learn it from whatever goes with it, such as 
 then seeks that in place of the reward.
 """
 
-from typing import Self
-
 from torch import Tensor, nn
 
-from sb3_dreamer.models.blocks.layers import LayerFactory
+from sb3_dreamer.models.blocks.layers import LayerFactory, SparseLinear
 
 # No norm follows these layers, as it would hide how large a distance is. The gains let small weights learn as fast.
 _FIRST_SCALE, _FIRST_GAIN = 0.1, 8.0
 _LATER_SCALE, _LATER_GAIN = 0.125, 4.0
 _ROUNDING = 0.5  # of the corner at a distance of 0
-
-
-class SparseLinear(nn.Linear):
-    """A linear map whose weights the optimiser also moves towards zero, as an L1 penalty does."""
-
-    shrinkage: Tensor  # (inputs,), each input's share of the learning rate
-
-    def __init__(self, shrinkage: Tensor, outputs: int) -> None:
-        super().__init__(len(shrinkage), outputs)
-        self.register_buffer("shrinkage", shrinkage)
-
-    @classmethod
-    def in_place_of(cls, linear: nn.Module, shrinkage: Tensor) -> Self:
-        """Make one that starts with the weights of a plain ``linear`` map."""
-        sparse = cls(shrinkage, len(linear.get_parameter("bias")))
-        sparse.load_state_dict(linear.state_dict() | {"shrinkage": shrinkage})
-        return sparse
 
 
 class Distance(nn.Module):

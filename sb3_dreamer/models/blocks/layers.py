@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -74,6 +74,23 @@ class Averaged(nn.Module):
         rate = (4 / (self.updates.add_(1) + 3)).clamp(min=0.02)
         for mean, weight in zip(self.network.parameters(), network.parameters(), strict=True):
             mean.lerp_(weight, rate)
+
+
+class SparseLinear(nn.Linear):
+    """A linear map whose weights the optimiser also moves towards zero, as an L1 penalty does."""
+
+    shrinkage: Tensor  # (inputs,), each input's share of the learning rate
+
+    def __init__(self, shrinkage: Tensor, outputs: int) -> None:
+        super().__init__(len(shrinkage), outputs)
+        self.register_buffer("shrinkage", shrinkage)
+
+    @classmethod
+    def in_place_of(cls, linear: nn.Module, shrinkage: Tensor) -> Self:
+        """Make one that starts with the weights of a plain ``linear`` map."""
+        sparse = cls(shrinkage, len(linear.get_parameter("bias")))
+        sparse.load_state_dict(linear.state_dict() | {"shrinkage": shrinkage})
+        return sparse
 
 
 class BlockLinear(nn.Module):
