@@ -8,10 +8,12 @@ import torch
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from sb3_dreamer import Dreamer
+from sb3_dreamer import DreamEnv, Dreamer
 from tests.helpers import VERSIONS, tiny, weights, with_batch
+from tests.runtime.fake_cuda import CASES
 from tests.tasks import PixelCorridor, Reach
 from tests.test_learning import trained_return
+from tests.test_resume import reloaded
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
@@ -85,6 +87,37 @@ def test_auto_trains_on_cuda_and_the_agent_loads_on_the_cpu(preset, precision, t
     loaded = Dreamer.load(tmp_path / "agent", copy.deepcopy(model.env), device="cpu")
     assert_close(weights(loaded), weights(model), check_device=False)
     assert loaded.learn(30)._n_updates > model._n_updates
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_feature_trains_in_a_graph_and_acts_as_on_the_cpu(case, tmp_path):
+    preset, env, settings = CASES[case]
+    model = tiny(preset, copy.deepcopy(env), device="cuda", compile=True, **settings).learn(60)
+    assert graphs_of(model._trainer.learner, "update") == 1
+    model.save(tmp_path / "agent")
+    observation = model.get_env().reset()
+    here, there = (
+        (agent.predict(observation, deterministic=True)[1], agent.predict_values(observation))
+        for agent in (model, Dreamer.load(tmp_path / "agent", device="cpu"))
+    )
+    assert_close(here, there, rtol=1e-2, atol=1e-2)
+
+
+def test_a_resumed_run_has_the_weights_of_an_unbroken_one(tmp_path):
+    unbroken, stopped = (tiny(device="cuda").learn(steps) for steps in (80, 50))
+    resumed = reloaded(stopped, tmp_path, force_reset=False).learn(30, reset_num_timesteps=False)
+    assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
+
+
+def test_an_agent_from_the_cpu_dreams_alike_and_trains_on(tmp_path):
+    model = tiny(env=Reach()).learn(60)
+    moved = reloaded(model, tmp_path, device="cuda")
+    dreams = [agent.imagine(np.ones((1, 1), np.float32), horizon=4) for agent in (model, moved)]
+    assert_close(*[(dream.observations, dream.rewards) for dream in dreams], rtol=1e-3, atol=1e-3)
+    env = DreamEnv(moved)
+    env.reset(seed=0)
+    assert np.isfinite(env.step(env.action_space.sample())[1])
+    assert moved.learn(30)._n_updates > model._n_updates
 
 
 @pytest.mark.parametrize(("precision", "compile"), [("bfloat16", "auto"), ("float16", "auto"), ("float32", False)])
