@@ -86,6 +86,41 @@ class Stake(Counted):
         return self.begin(), 1 - share + share * outcome, False, self.steps == 10, {"right": share < 0.1}
 
 
+class Queues(Counted):
+    """Serve one of four queues, whose jobs come and go by chance. Serving by cost times rate is best."""
+
+    observation_space, action_space = spaces.Box(0, 20, (4,), np.int64), spaces.Discrete(4)
+    costs, rates = np.array([1, 2, 4, 1]), np.array([0.9, 0.8, 0.7, 0.6])
+
+    def begin(self) -> Any:
+        self.jobs = self.np_random.integers(0, 3, 4)
+        return self.jobs.copy()
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        self.jobs[action] -= (self.np_random.random() < self.rates[action]) & (self.jobs[action] > 0)
+        self.jobs = np.minimum(self.jobs + (self.np_random.random(4) < 0.15), 20)
+        return self.jobs.copy(), -float(self.costs @ self.jobs), False, self.steps == 100
+
+
+class Trading(Counted):
+    """Be short, out or long in a price whose change is mostly noise, with a signal that tells the rest."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (3,)), spaces.Discrete(3)
+
+    def begin(self) -> Any:
+        self.price, self.signal, self.position = 100.0, self.np_random.normal(), 0
+        return self._sensors()
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        fee, self.position = 0.1 * abs(int(action) - 1 - self.position), int(action) - 1
+        change = 0.3 * self.signal + self.np_random.normal()
+        self.price, self.signal = self.price + change, 0.9 * self.signal + 0.44 * self.np_random.normal()
+        return self._sensors(), self.position * change - fee, False, self.steps == 100
+
+    def _sensors(self) -> np.ndarray:
+        return np.array([self.price, self.signal, self.position], np.float32)
+
+
 class Corridor(Counted):
     """A sign at the start tells which way to turn at the end. Remembering scores 1, and guessing 0.5.
 

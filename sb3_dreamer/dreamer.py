@@ -112,6 +112,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param adaptive_clip: Limit on each tensor's gradient norm, relative to its weights' norm; 0 for none
     :param weight_decay: Share by which weights shrink at each update
     :param warmup_updates: Updates over which the learning rates rise from 0
+    :param averaged_updates: The policy keeps a running mean of its weights over this many updates; 1 for the latest
     :param async_collection: Step the envs while updates run. With ``"real_time"``, acting never waits for them
     :param acting_device: Where that acting runs; by default, on ``device``
     :param acting_update_interval: Updates after which that acting is given new weights
@@ -194,6 +195,7 @@ class Dreamer(ModelBasedAlgorithm):
         adaptive_clip: float | None = None,
         weight_decay: float | None = None,
         warmup_updates: int | None = None,
+        averaged_updates: int | None = None,
         async_collection: bool | Literal["real_time"] | None = None,
         acting_device: torch.device | str | None = None,
         acting_update_interval: int | None = None,

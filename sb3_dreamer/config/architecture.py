@@ -69,10 +69,10 @@ class Architecture(Checked):
     step_features: bool = False
     terminal_rewards: bool = False
     reward_distances: bool = False
+    reward_progress: bool = False
     actor_memory_shrinkage: Fraction = 0.0
     plain_heads: bool = False
-    averaged_endings: bool = False
-    averaged_prior: bool = False
+    plain_prior: bool = False
     largest_image_side: Annotated[int, Number(1, 4096, whole=True)] = 4096
     image_moments: Annotated[int, Number(0, 8, whole=True)] = 0
     center_images: bool = False

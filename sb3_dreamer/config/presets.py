@@ -244,7 +244,9 @@ _FEW_SENSORS = 16  # larger tasks are often locomotion, whose contacts the model
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
-    architecture=dict(plain_heads=True, linear_dynamics=True, fit_prior_mean=True, averaged_prior=True),
+    architecture=dict(
+        plain_heads=True, plain_prior=True, reward_progress=True, linear_dynamics=True, fit_prior_mean=True
+    ),
     learning_rate=3e-3,
     closed_loop_gradient=True,
 )
@@ -309,7 +311,6 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         watch_effort=True,
         reward_head="robust",
         terminal_rewards=True,
-        averaged_endings=True,
         step_features=True,
         critic_head="square",
         head_output_scale=0.01,
@@ -339,6 +340,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
     max_grad_norm=1000.0,
     adaptive_clip=0.0,
     warmup_updates=0,
+    averaged_updates=100,
     buffer_size=1_000_000,
     batch_length=16,
     learning_starts=500,

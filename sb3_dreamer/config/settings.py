@@ -118,6 +118,7 @@ class OptimizerSettings(Checked):
     adaptive_clip: NonNegative
     weight_decay: Fraction
     warmup_updates: CountOrZero
+    averaged_updates: Count = 1
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class Imagination:
     def step(self, state: State, action: Tensor) -> State:
         """Predict the next state."""
         model = self.policy.world_model
-        return model.imagine_step(state, action, self._noise(model.rssm.latent, len(action)), averaged=True)
+        return model.imagine_step(state, action, self._noise(model.rssm.latent, len(action)))
 
     @torch.no_grad()
     @float32_by_default
@@ -152,7 +152,7 @@ class Imagination:
         settings = self._settings.world_model
         # Told that the discount is in it already, the world model gives the continue head's own output.
         undiscounted = replace(settings, discount_in_continue=True)
-        reward, goes_on = self.policy.world_model.outcomes(state.features, undiscounted, averaged=True)
+        reward, goes_on = self.policy.world_model.outcomes(state.features, undiscounted)
         if settings.discount_in_continue:
             goes_on = (goes_on / settings.gamma).clamp(max=1)
         return self.units.reward_to_env(reward, settings.reward_transform), goes_on.cpu().numpy()

@@ -140,7 +140,8 @@ class BehaviorLearning(Component):
             action = distribution.noise(shape, device, generator)
         sources = self._model.rssm.latent, self._mask_head
         shared = [source.noise(shape, device, generator) for source in sources if source is not None]
-        return ImaginationNoise(starts, action, *(map(paired, shared) if in_pairs else shared))
+        noise = ImaginationNoise(starts, action, *(map(paired, shared) if in_pairs else shared))
+        return noise._replace(asks_plain_prior=(plain := self._model.plain_prior) is not None and plain.may_dream())
 
     def terms(self, forward: Forward, noise: ImaginationNoise) -> Terms:
         settings = forward.settings
@@ -212,7 +213,7 @@ class ReplayCritic(Component):
         return settings.behavior.replay_critic_coef > 0
 
     def terms(self, forward: Forward, noise: None) -> Terms:
-        batch, states, _ = forward.replayed
+        batch, states, *_ = forward.replayed
         imagined, settings = forward.results["behavior"], forward.settings.behavior
         errors = self._agent.replay_errors(
             states.features, batch, imagined.starts, imagined.returns.of_starts, settings

@@ -63,6 +63,10 @@ class Learner:
         self.objective = self._new_objective()
         self.optimizers = Optimizers({name: trained.module for name, trained in self.objective.trains.items()})
         self.fast_path, self._weights = FastPath(policy, settings.run), WeightWatch(policy)
+        self._reserve_average()
+
+    def _reserve_average(self) -> None:
+        self.optimizers.average.reserve(self.settings.optimizer.averaged_updates > 1)
 
     def _new_objective(self) -> Objective:
         return Objective(components_of(self.policy, self._ranks.pool), self._ranks.pool)
@@ -73,12 +77,14 @@ class Learner:
             self.objective = self._new_objective()
             for name, trained in self.objective.trains.items():
                 self.optimizers.groups[name].bind(trained.module)
+            self._reserve_average()
             self.fast_path.forget_update()
             self._weights = WeightWatch(self.policy)
 
     def change_settings(self, settings: Settings) -> None:
         """Train with other settings from now on, keeping whatever was compiled or captured that still applies."""
         before, self.settings = self.settings, settings
+        self._reserve_average()
         if (before.run.compile, before.run.precision) != (settings.run.compile, settings.run.precision):
             self.fast_path = FastPath(self.policy, settings.run)
         elif before._replace(run=settings.run) != settings:
@@ -89,7 +95,10 @@ class Learner:
 
         This is a function of tensors: shapes are fixed, nothing waits for the device, and nothing branches on data.
         """
-        with torch.enable_grad(), self.fast_path.tensor_cores():
+        own_weights = self.optimizers.average.set_aside(
+            self.settings.optimizer.averaged_updates, self.optimizers.applied
+        )
+        with own_weights, torch.enable_grad(), self.fast_path.tensor_cores():
             with self.fast_path.autocast(), in_training_mode(self.policy.user_modules):
                 evaluation = self.evaluate(batch, noise)
             with self.stopwatch.phase("gradient_step"):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_dreamer.config.settings import OptimizerSettings
+from sb3_dreamer.learning.averaging import WeightAverage
 from sb3_dreamer.maths.records import Metrics
 from sb3_dreamer.models.blocks.layers import SparseLinear
 
@@ -144,6 +145,7 @@ class Optimizers(nn.Module):
         self.groups = {name: ParameterGroup(module) for name, module in modules.items()}
         for name, group in self.groups.items():
             self.add_module(name, group)
+        self.average = WeightAverage(list(self.groups.values()))
         device = next(self.buffers()).device
         self.register_buffer("applied", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("skipped", torch.zeros_like(self.applied))

@@ -130,6 +130,17 @@ class MixtureLatent:
         change = (self.split(stochastic)[0] - mixture.origin) / mixture.unit
         return 0.5 * ((change - mean).square() / (spread * MIN_STD)).sum(-1)
 
+    def squared_errors(self, stochastic: Tensor, mixture: Mixture) -> Tensor:
+        """Square each error (..., Z) of the mixture's mean: a number's in units, and a class's as a probability."""
+        numbers, one_hots = self.split(stochastic)
+        weights = mixture.log_weights.exp().unsqueeze(-1)
+        of_numbers = (numbers - mixture.origin) / mixture.unit - (weights * mixture.means).sum(-2)
+        of_classes = [
+            (one_hot - (weights.unsqueeze(-1) * logits.softmax(-2)).sum(-3)).flatten(-2)
+            for logits, one_hot in zip(mixture.logits, one_hots, strict=True)
+        ]
+        return _joined(of_numbers, of_classes).square()
+
     def entropy(self, mixture: Mixture) -> Tensor:
         """The entropy (...) at that resolution, if the components do not overlap."""
         spread = 0.5 * (mixture.std.square() + MIN_STD**2).log() + UNIT_GAUSSIAN_ENTROPY

@@ -64,6 +64,7 @@ class ImaginationNoise(NamedTuple):
     action: Tensor  # (H, N, ...)
     prior: Tensor  # (H, N, ...)
     masks: Tensor | None = None  # (H, N, M)
+    asks_plain_prior: bool = True  # False saves the work where it would dream nothing
 
 
 class Loss(NamedTuple):

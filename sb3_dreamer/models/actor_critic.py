@@ -139,7 +139,8 @@ class ActorCritic(nn.Module):
                 seen = State(first.where(forgets, state.recurrent), state.stochastic).features
             legal = legality(step, features) if legality else None
             action, output, draw = self.act(seen if is_closed else seen.detach(), action_noise, legal)
-            state = model.imagine_step(state, action if self._by_dynamics(settings) else action.detach(), prior_noise)
+            action = action if self._by_dynamics(settings) else action.detach()
+            state = model.imagine_step(state, action, prior_noise, noise.asks_plain_prior)
             steps.append((features, output, draw, to_value))
         visited, outputs, draws, valued = zip(*steps, strict=True)
         features = torch.stack([*visited, last := state.features])

@@ -15,13 +15,13 @@ from torch.nn import functional as F
 from sb3_dreamer.maths.records import Batch
 from sb3_dreamer.maths.transforms import signed_square
 from sb3_dreamer.models.blocks.distances import Gain
-from sb3_dreamer.models.blocks.layers import Averaged, LayerFactory, SparseLinear
+from sb3_dreamer.models.blocks.layers import LayerFactory, SparseLinear
 from sb3_dreamer.models.heads import relative_errors
+from sb3_dreamer.models.new_rows import NewRows
 
 _WIDTH, _FIRST_SCALE, _BIAS_SPREAD, _LAST_SCALE = 32, 0.25, 0.125, 0.1
 _FIRST_LOGIT = 3.0  # most steps end no episode
 _STANDARD_ERRORS = 1.5  # by which a weight's gradient must differ from 0 for the weight to stay
-_UNTRAINED_UPDATES = 50  # errors until then show only how each head began
 _PRIOR_EVIDENCE, _PRIOR_PER_NOISE = 0.3, 6.0  # for the main head, and the more so where outcomes are noisy
 _LEAST_SHARE = 0.2  # of the main head, which alone sees what memory explains
 _LEAST_VARIANCE = 1e-3
@@ -77,19 +77,16 @@ class PlainHeads(nn.Module):
     :param reward_cases: 2 if the reward for an ending is predicted apart, and else 1
     """
 
-    rows_seen: Tensor
-
     def __init__(self, layers: LayerFactory, inputs: int, reward_cases: int) -> None:
         super().__init__()
         self.reward = _sparse_network(layers, inputs, reward_cases)
         self.goes_on = _sparse_network(layers, inputs, 1, _FIRST_LOGIT)
-        self.averaged_goes_on = Averaged(self.goes_on)
         self.reward_blend, self.continue_blend = Blend(), Blend()
-        self.register_buffer("rows_seen", torch.zeros(()))
+        self.new_rows = NewRows()
 
-    def blend(self, step: Tensor, rewards: Tensor, goes_on: Tensor, averaged: bool) -> tuple[Tensor, Tensor]:
+    def blend(self, step: Tensor, rewards: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor]:
         """Temper the main heads' ``rewards`` (..., cases) and probability of going on (...)."""
-        logit = (self.averaged_goes_on if averaged else self.goes_on)(step).float().squeeze(-1)
+        logit = self.goes_on(step).float().squeeze(-1)
         plain_rewards = signed_square(self.reward(step).float())
         return self.reward_blend(plain_rewards, rewards), self.continue_blend(logit.sigmoid(), goes_on)
 
@@ -103,17 +100,9 @@ class PlainHeads(nn.Module):
 
     def follow(self, rewards: Opinions, endings: Opinions, batch: Batch, pool: Callable[[Tensor], Tensor]) -> None:
         """Weigh the heads on the new rows of a batch. ``pool`` joins all ranks' shares of a tensor."""
-        is_new = torch.zeros_like(batch.reward) if batch.is_new is None else (batch.is_new & ~batch.is_first).float()
-        self.averaged_goes_on.follow(self.goes_on)
-        all_new, before = pool(is_new), self.rows_seen + 1
-        self.rows_seen.add_(all_new.sum())
-        # A row counts in proportion to the rows before it, since both heads improve.
-        weight, kept = is_new * (self.averaged_goes_on.updates > _UNTRAINED_UPDATES), before / (self.rows_seen + 1)
-        self.reward_blend.follow(rewards, weight, kept, pool)
+        tally = self.new_rows.count(batch, pool)
+        self.reward_blend.follow(rewards, tally.weight, tally.kept, pool)
         chance = (endings.plain + endings.main) / 2
-        self.continue_blend.follow(endings, weight / (chance * (1 - chance) + _LEAST_VARIANCE), kept, pool)
-        # Adam's step is g / √(g² + s²) for a gradient g whose noise in one batch is s. Over all of replay, chance
-        # alone gives a g of s / √batches, so this is the step of one that is a given number of times as large.
-        batches = self.rows_seen / all_new.numel()
+        self.continue_blend.follow(endings, tally.weight / (chance * (1 - chance) + _LEAST_VARIANCE), tally.kept, pool)
         for network in (self.reward, self.goes_on):
-            network[0].get_buffer("shrinkage").copy_(_STANDARD_ERRORS / (_STANDARD_ERRORS**2 + batches).sqrt())
+            network[0].get_buffer("shrinkage").copy_(tally.shrinkage(_STANDARD_ERRORS))

@@ -36,6 +36,7 @@ class Filtered(NamedTuple):
     kl_prior: Tensor  # for each step; its gradient moves the prior
     kl_posterior: Tensor  # the same numbers; their gradient moves the posterior
     metrics: Metrics
+    prior: Mixture | None = None  # (T - 1, B, ...), of the mixture latent
 
 
 class RSSM(nn.Module, ABC):
@@ -210,14 +211,11 @@ class MixtureRSSM(RSSM):
         self.register_buffer("change_size", torch.ones(numbers))
         self.register_buffer("changes_seen", torch.zeros(()))
 
-    def prior(self, memory: Tensor, previous: State, action: Tensor, network: nn.Module | None = None) -> Mixture:
-        """Predict z from the cell's new ``memory``, and from the state and the action before it.
-
-        :param network: Stands in for ``prior_net``
-        """
+    def prior(self, memory: Tensor, previous: State, action: Tensor) -> Mixture:
+        """Predict z from the cell's new ``memory``, and from the state and the action before it."""
         end = self.for_outcomes.start
         velocity = [previous.recurrent[..., self.cell_size : end]] if end > self.cell_size else []
-        output = (network or self.prior_net)(torch.cat([memory, *velocity, previous.stochastic, action], -1))
+        output = self.prior_net(torch.cat([memory, *velocity, previous.stochastic, action], -1))
         mixture = self.latent.parameters(output, previous.stochastic, self.change_size)
         if self.linear_path is None:
             return mixture
@@ -237,15 +235,17 @@ class MixtureRSSM(RSSM):
         action: Tensor,
         noise: Tensor | None,
         encoder: nn.Module | None = None,
-        network: nn.Module | None = None,
+        revise: Callable[..., Tensor] | None = None,
     ) -> State:
         """Given the ``encoder`` of the sensors, the learned code is worked out from the predicted ones, and not drawn.
 
         A drawn code soon disagrees with them. No real state corrects what the critic makes of that, so the actor
-        learns to seek it. ``network`` is as in :meth:`prior`.
+        learns to seek it. ``revise`` is a second opinion on the draw, as in plain_prior.py.
         """
         memory = self.cell(*self._of_cell(state), self.cell.embed_action(action))
-        code = self.latent.sample(self.prior(memory, state, action, network), noise)
+        code = self.latent.sample(self.prior(memory, state, action), noise)
+        if revise is not None:
+            code = revise(code, state, action, self.change_size, noise)
         if encoder is not None:
             sensors, _, one_hots = code.tensor_split([self.sensors, self.latent.numbers], -1)
             code = self._joined(sensors, encoder(sensors), one_hots)
@@ -261,11 +261,12 @@ class MixtureRSSM(RSSM):
         # Row 0 follows a stored state, which older weights made. An episode's first row follows nothing.
         prior, follows = self.prior(memory[1:], State(*(part[:-1] for part in states)), action[1:]), ~is_first[1:]
         fixed_prior = prior.detach()
-        kl_prior = follows * self._misfit(codes[1:].detach(), prior)
-        kl_posterior = follows * self._misfit(codes[1:], fixed_prior)
+        kl_prior = follows * self.misfit(codes[1:].detach(), prior)
+        kl_posterior = follows * self.misfit(codes[1:], fixed_prior)
         # Without this noise the codes would shrink until any prediction of them was right.
         to_decode = self.decodable(states._replace(stochastic=latent.blurred(codes, noise)))
-        return Filtered(states, to_decode, kl_prior, kl_posterior, {"prior_entropy": latent.entropy(fixed_prior)})
+        metrics = {"prior_entropy": latent.entropy(fixed_prior)}
+        return Filtered(states, to_decode, kl_prior, kl_posterior, metrics, fixed_prior)
 
     def decodable(self, state: State) -> State:
         return state._replace(recurrent=torch.zeros_like(state.recurrent))
@@ -280,13 +281,19 @@ class MixtureRSSM(RSSM):
             parts += [change, code[..., :read] - change * self.change_size[:read], beside[..., numbers:]]
         return torch.cat([part for part in parts if part.shape[-1]], -1)
 
+    def readings(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the sensors (..., S) before and after the step that led to ``features``. It needs ``step_features``."""
+        change, after = (features[..., start : start + self.sensors] for start in (self.cell_size, self.recurrent_size))
+        return after - change * self.change_size[: self.sensors], after
+
     def follow_changes(self, states: State, is_first: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
         sensors, follows = states.stochastic[..., : self.sensors], ~is_first[1:, :, None]
         squares = pool((sensors[1:] - sensors[:-1]).square() * follows).mean((0, 1))
         size = self.change_size[: self.sensors]
         follow_root_mean_square(size, self.changes_seen, squares, _CHANGE_RATE, _SMALLEST_CHANGE)
 
-    def _misfit(self, codes: Tensor, prior: Mixture) -> Tensor:
+    def misfit(self, codes: Tensor, prior: Mixture) -> Tensor:
+        """Score a prediction of ``codes`` (..., Z), giving (...)."""
         surprise = self.latent.surprise(codes, prior)
         return surprise + self.latent.error_of_mean(codes, prior) if self._fits_mean else surprise
 

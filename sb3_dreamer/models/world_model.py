@@ -10,12 +10,14 @@ from torch.nn import functional as F
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import WorldModelSettings
 from sb3_dreamer.maths.records import Batch, Loss, Losses, Metrics, Observation, State
-from sb3_dreamer.models.blocks.layers import Averaged, LayerFactory
+from sb3_dreamer.models.blocks.layers import LayerFactory
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead
 from sb3_dreamer.models.plain_heads import Opinions, PlainHeads
+from sb3_dreamer.models.plain_prior import PlainPrior
 from sb3_dreamer.models.preprocessor import Preprocessor
+from sb3_dreamer.models.progress import Progress
 from sb3_dreamer.models.rssm import RSSM, RSSMS, Embedding, MixtureRSSM
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.spaces.observations import ObservationCodec
@@ -29,6 +31,7 @@ class Replayed(NamedTuple):
     batch: Batch  # with observations and rewards in the networks' units
     states: State  # (T, B, ...)
     opinions: tuple[Opinions, Opinions] | None  # on rewards and on endings, if there are plain heads
+    leads: Tensor | None  # (T - 1, B, Z), of the plain prior over the main one
 
 
 def _shrinkage(rssm: RSSM) -> Tensor:
@@ -61,17 +64,20 @@ class WorldModel(nn.Module):
         )
         if architecture.reward_distances and architecture.reward_layers:
             self.reward_head.measure_distances(architecture, _shrinkage(self.rssm), architecture.reward_layers)
+        self.progress = None
+        has_readings = isinstance(self.rssm, MixtureRSSM) and architecture.step_features and self.encoder.sensors
+        if architecture.reward_progress and has_readings:
+            self.progress = Progress(LayerFactory(architecture), self.encoder.sensors)
         self.continue_head = LayerFactory(architecture).mlp(
             features, architecture.width, architecture.continue_layers, 1
         )
-        self.averaged_continue_head = Averaged(self.continue_head) if architecture.averaged_endings else None
-        self.averaged_prior = None
-        if architecture.averaged_prior and isinstance(self.rssm, MixtureRSSM):
-            self.averaged_prior = Averaged(self.rssm.prior_net)
         self.plain_heads = None
         if architecture.plain_heads:
             step_size = len(self.rssm.last_step(torch.zeros(features)))
             self.plain_heads = PlainHeads(LayerFactory(architecture), step_size, self._reward_cases)
+        self.plain_prior = None
+        if architecture.plain_prior and isinstance(self.rssm, MixtureRSSM):
+            self.plain_prior = PlainPrior(LayerFactory(architecture), self.rssm, action_size)
 
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
@@ -80,27 +86,26 @@ class WorldModel(nn.Module):
         embedding = self._embed(observation, self.preprocessor(observation))
         return self.rssm.observe_step(state, embedding, action, is_first, noise)
 
-    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None, averaged: bool = False) -> State:
-        """Advance (N, ...) states with no observation. ``averaged`` is as in :meth:`outcomes`."""
+    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None, asks_plain_prior: bool = True) -> State:
+        """Advance (N, ...) states with no observation."""
         if not isinstance(self.rssm, MixtureRSSM):
             return self.rssm.imagine_step(state, action, noise)
         encoder = self.encoder.get_submodule("mlp") if self._recodes else None
-        return self.rssm.imagine_step(state, action, noise, encoder, self.averaged_prior if averaged else None)
+        revise = self.plain_prior.revise if self.plain_prior is not None and asks_plain_prior else None
+        return self.rssm.imagine_step(state, action, noise, encoder, revise)
 
     def decode(self, state: State) -> Observation:
         """Predict the observation in the units that :meth:`observe` takes, with logits for its discrete entries."""
         return self.preprocessor.inverse(self.preprocessor.bounded(self.decoder(self.rssm.decodable(state))))
 
-    def outcomes(self, features: Tensor, settings: WorldModelSettings, averaged: bool = False) -> tuple[Tensor, Tensor]:
-        """Predict the scaled reward, and gamma times the probability of going on, both (...).
-
-        :param averaged: Use averaged weights if there are any. They lag, and training averages over updates anyway
-        """
-        head = (averaged and self.averaged_continue_head) or self.continue_head
-        goes_on = head(features).float().squeeze(-1).sigmoid()
+    def outcomes(self, features: Tensor, settings: WorldModelSettings) -> tuple[Tensor, Tensor]:
+        """Predict the scaled reward, and gamma times the probability of going on, both (...)."""
+        goes_on = self.continue_head(features).float().squeeze(-1).sigmoid()
         rewards = self.reward_head.mean(self.reward_head(features).unflatten(-1, (self._reward_cases, -1)))
+        if (progress := self._progress(features)) is not None:
+            rewards = rewards + F.pad(progress.unsqueeze(-1), (0, self._reward_cases - 1))
         if self.plain_heads is not None:
-            rewards, goes_on = self.plain_heads.blend(self.rssm.last_step(features), rewards, goes_on, averaged)
+            rewards, goes_on = self.plain_heads.blend(self.rssm.last_step(features), rewards, goes_on)
         reward, *if_terminal = rewards.unbind(-1)
         if if_terminal:
             chance = (goes_on / max(settings.gamma, 1e-6)).clamp(max=1) if settings.discount_in_continue else goes_on
@@ -116,7 +121,7 @@ class WorldModel(nn.Module):
         embedding = self._embed(batch.observation, scaled)
         filtered = rssm.observe(start, embedding, batch.action, batch.is_first, noise)
         features = filtered.states.features
-        reward_loss, reward_output = self._reward_loss(features, reward, batch.is_terminal)
+        reward_loss, predicted_reward = self._reward_loss(features, reward, batch.is_terminal)
 
         def floored(kl: Tensor) -> Tensor:
             return (kl if settings.free_nats_per_step else kl.mean()).clamp(min=settings.free_nats)
@@ -137,33 +142,48 @@ class WorldModel(nn.Module):
         if (plain := self.plain_heads) is not None:
             loss, paid, survives = plain.score(rssm.last_step(features.detach()), reward, goes_on, batch.is_terminal)
             losses["plain_heads"] = Loss(loss * ~batch.is_first)
-            on_rewards = Opinions(paid, self.reward_head.mean(reward_output), reward)
+            on_rewards = Opinions(paid, predicted_reward, reward)
             opinions = on_rewards, Opinions(survives, continue_logit.detach().sigmoid(), goes_on)
             metrics |= dict(reward_head_share=plain.reward_blend.share, continue_head_share=plain.continue_blend.share)
-        return Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, opinions), losses, metrics
+        leads = None
+        if (second := self.plain_prior) is not None and isinstance(rssm, MixtureRSSM) and filtered.prior is not None:
+            codes = filtered.states.stochastic.detach()
+            prior = second(codes[:-1], batch.action[1:], rssm.change_size)
+            losses["plain_prior"] = Loss(rssm.misfit(codes[1:], prior) * ~batch.is_first[1:], settings.kl_prior_coef)
+            leads = second.leads(prior, filtered.prior, codes[1:])
+            metrics["plain_prior_share"] = second.is_chosen.float()
+        replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, opinions, leads)
+        return replayed, losses, metrics
 
     def follow(self, replayed: Replayed, pool: Callable[[Tensor], Tensor]) -> None:
         """Move the running statistics towards those of a batch. ``pool`` joins all ranks' shares of a tensor."""
         self.rssm.follow_changes(replayed.states, replayed.batch.is_first, pool)
-        if self.averaged_continue_head is not None:
-            self.averaged_continue_head.follow(self.continue_head)
-        if self.averaged_prior is not None:
-            self.averaged_prior.follow(self.rssm.get_submodule("prior_net"))
         if self.plain_heads is not None and replayed.opinions is not None:
             self.plain_heads.follow(*replayed.opinions, replayed.batch, pool)
+        if self.plain_prior is not None and replayed.leads is not None:
+            self.plain_prior.follow(replayed.leads, replayed.batch, pool)
         moments = self.encoder.moments.items() if isinstance(self.encoder, Encoder) else ()
         for name, follower in (*self.preprocessor.pictures.items(), *moments):
             follower.follow(replayed.batch.observation[name], pool)
 
     def _reward_loss(self, features: Tensor, reward: Tensor, is_terminal: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the loss (T, B), and the constant output that it scores."""
+        """Give the loss (T, B), and the constant prediction that it scores."""
         output, *if_terminal = self.reward_head(features).chunk(self._reward_cases, -1)
         if if_terminal:
             output = if_terminal[0].where(is_terminal.unsqueeze(-1), output)
+        predicted = self.reward_head.mean(output.detach())
+        if (progress := self._progress(features)) is not None:
+            progress = progress * ~is_terminal if if_terminal else progress
+            reward, predicted = reward - progress, predicted + progress.detach()
         errors = self.reward_head.loss(output, reward)
         if isinstance(self.reward_head, RobustHead) and self.preprocessor.rewards is not None:
             errors = errors + self.reward_head.ridge(self.preprocessor.rewards.rows_seen.float())
-        return errors, output.detach()
+        return errors, predicted
+
+    def _progress(self, features: Tensor) -> Tensor | None:
+        if self.progress is None or not isinstance(self.rssm, MixtureRSSM):
+            return None
+        return self.progress(*self.rssm.readings(features))
 
     def _embed(self, observation: Observation, scaled: Observation) -> Tensor:
         return self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)

@@ -81,7 +81,7 @@ def exact(walk, env=None, speed=1.0, noise=None, gamma=0.5):
     world_model.preprocessor.sensors.center.fill_(walk.offset)
     world_model.preprocessor.sensors.scale.fill_(100 * walk.unit)
 
-    def imagine_step(state, action, draws, averaged=False):
+    def imagine_step(state, action, draws):
         change = torch.stack([speed * action[:, 1], torch.ones(len(action))], -1)
         return state._replace(stochastic=state.stochastic + change + (0 if draws is None else noise * draws))
 

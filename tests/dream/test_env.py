@@ -37,7 +37,7 @@ def test_an_episode_pays_and_ends_as_the_real_one_would():
 @pytest.mark.parametrize(("limit", "steps"), [(None, 8), (3, 3)])
 def test_the_time_limit_is_the_longest_replayed_episode_unless_given(limit, steps):
     model = untrained(Reach(), policy_kwargs=dict(plain_heads=False))
-    hold_output(model.policy.world_model.averaged_continue_head, [50.0])
+    hold_output(model.policy.world_model.continue_head, [50.0])
     env = DreamEnv(model, max_episode_steps=limit)
     env.reset(seed=0)
     assert [env.step([0.0])[2:4] for _ in range(steps)] == [(False, False)] * (steps - 1) + [(False, True)]

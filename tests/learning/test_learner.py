@@ -157,6 +157,9 @@ CHOICES = {
     "reward_distances": [False, True],
     "actor_memory_shrinkage": [0.0, 0.3],
     "plain_heads": [False, True],
+    "plain_prior": [False, True],
+    "reward_progress": [False, True],
+    "averaged_updates": [1, 100],
     "paired_critic_coef": [0.0, 3.0],
     "image_moments": [0, 1],
     "center_images": [False, True],
@@ -309,6 +312,7 @@ CHANGED = dict(
     scale_returns=False,
     slow_critic="regularizer",
     tau=0.5,
+    averaged_updates=1,
     target_update_interval=2,
     replay_critic_coef=0.3,
     optimizer="laprop",
@@ -322,6 +326,7 @@ CHANGED = dict(
 
 
 NEEDED_PARTS = dict(
+    averaged_updates=dict(train_ratio=48),  # the mean spans one update until there are nine
     reconstruction_coef=dict(policy_kwargs=dict(latent="gaussian")),
     free_nats_per_step=dict(free_nats=8, policy_kwargs=dict(latent="gaussian")),  # amid the steps' KLs
     advantage_lambda=dict(wrapper=lambda _: Echo(discrete=True)),

@@ -153,6 +153,7 @@ def test_only_the_closed_loop_gradient_is_the_derivative_of_a_longer_return(clos
     one_future = dict(latent_components=1)  # the draw of a component has a gradient that is not a derivative
     learner, batch, noise = with_batch(horizon=4, closed_loop_gradient=closed, policy_kwargs=one_future, **plain)
     perturb(learner.policy, 0.3)
+    learner.policy.world_model.rssm.linear_path.weight.data[:, -1] = 2  # the later actions have much to answer
     noise["behavior"].action.mul_(0.01)  # no draw may meet the clip
     gradient, slope = gradient_and_slope(learner, batch, noise, 0.002)
     assert abs(gradient) > 0.01

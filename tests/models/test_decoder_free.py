@@ -28,7 +28,7 @@ def test_the_encoder_learns_through_the_state_and_not_as_the_target():
     learner, batch, noise = with_batch(env=PixelCorridor(), representation="decoder_free")
     model = learner.policy.world_model
     _, _, metrics, results = learner.evaluate(batch, noise)
-    scaled, states, _ = results["world_model"]
+    scaled, states, *_ = results["world_model"]
     first_layer = next(model.encoder.parameters())
     assert torch.autograd.grad(metrics["redundancy_loss"], first_layer)[0].any()
     constant = states._make(part.detach() for part in states)

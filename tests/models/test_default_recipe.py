@@ -63,7 +63,7 @@ def test_the_correction_is_held_back_less_as_rows_arrive():
 
 @pytest.mark.parametrize("discount_in_continue", [False, True])
 def test_the_reward_for_an_ending_counts_as_much_as_the_ending_is_likely(discount_in_continue):
-    networks = dict(head_output_scale=0, reward_head="gaussian")
+    networks = dict(head_output_scale=0, reward_head="gaussian", reward_progress=False)
     learner, batch, noise = with_batch(gamma=0.5, discount_in_continue=discount_in_continue, policy_kwargs=networks)
     model = learner.policy.world_model
     model.reward_head.mlp[-1].bias.data = torch.tensor([1.0, -100.0])
@@ -123,21 +123,6 @@ def test_the_error_of_the_mean_leaves_a_true_mixture_as_it_is():
     *of_components, of_origin = torch.autograd.grad(errors[-1], parts, allow_unused=True)
     assert of_components == [None] * 3  # or its noise would keep them together
     assert of_origin.item() == pytest.approx(-1.4 / 2 / (0.85**0.5 * 0.1), rel=1e-4)
-
-
-def test_dreams_step_by_the_mean_of_the_last_priors_and_training_by_the_latest():
-    model = tiny().learn(30)
-    world, observations = model.policy.world_model, model.observation_space.sample()[None]
-    state, action = world.rssm.initial(1, "cpu"), torch.zeros(1, 1)
-
-    def steps():
-        dreamt = model.imagine(observations, None, np.zeros((1, 1, 1))).observations
-        return torch.as_tensor(dreamt), world.imagine_step(state, action, None).stochastic
-
-    dreamt, trained_on = steps()
-    perturb(world.rssm.prior_net, 1)
-    assert [torch.equal(*pair) for pair in zip(steps(), (dreamt, trained_on), strict=True)] == [True, False]
-    assert world.averaged_prior.updates == model.optimizers.updates > 0
 
 
 def test_fitting_the_mean_adds_its_error_to_both_pulls():
@@ -240,18 +225,6 @@ def test_a_first_row_follows_no_step_and_so_tells_nothing_of_rewards_or_endings(
     assert batch.is_first.any()
     for name in ("reward", "continue"):
         assert torch.equal(losses[name].values > 0, ~batch.is_first | fit_first_rows)
-
-
-def test_dreams_end_by_the_mean_of_the_last_updates_and_training_by_the_latest():
-    agent = tiny()
-    model, start = agent.policy.world_model, np.zeros((1, *agent.observation_space.shape))
-    model.continue_head[-1].weight.data.zero_()
-    for logit in [2.0, 0.0] * 300:
-        model.continue_head[-1].bias.data.fill_(logit)
-        model.averaged_continue_head.follow(model.continue_head)
-    assert agent.imagine(start, horizon=1).continues.item() == pytest.approx(1 / (1 + math.exp(-1)), abs=0.003)
-    _, discount = model.outcomes(torch.zeros(model.rssm.feature_size), agent._trainer.learner.settings.world_model)
-    assert discount.item() == pytest.approx(0.5 * agent.gamma)
 
 
 def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():

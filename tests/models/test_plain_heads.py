@@ -41,7 +41,7 @@ def test_the_last_step_is_both_observations_their_change_and_the_action():
     learner, batch, noise = with_batch(env=AnySpaces(space, spaces.Box(-1, 1, (1,))))
     model = learner.policy.world_model
     model.rssm.change_size.fill_(0.5)
-    seen, states, _ = learner.evaluate(batch, noise).results["world_model"]
+    seen, states, *_ = learner.evaluate(batch, noise).results["world_model"]
     numbers, signs = seen.observation["vector"], states.stochastic[..., -3:]
     parts = numbers[1:], signs[1:], 2 * numbers.diff(dim=0), numbers[:-1], signs[:-1], batch.action[1:]
     follows = ~batch.is_first[1:]
@@ -59,8 +59,8 @@ def test_each_row_is_counted_about_once_and_more_rows_weaken_the_penalty():
     model = tiny(learning_starts=700, compile=False).learn(700)
     heads = model.policy.world_model.plain_heads
     model.train(200)
-    assert 500 < heads.rows_seen < 800  # the queue's windows skip one row in 7, and others may show it first
-    expected = 1.5 / (1.5**2 + heads.rows_seen / 24).sqrt()
+    assert 500 < heads.new_rows.rows < 800  # the queue's windows skip one row in 7, and others may show it first
+    expected = 1.5 / (1.5**2 + heads.new_rows.rows / 24).sqrt()
     for network in (heads.reward, heads.goes_on):
         assert_close(network[0].shrinkage, expected.expand(network[0].in_features))
 

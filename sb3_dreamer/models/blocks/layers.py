@@ -1,6 +1,5 @@
 """Layers, and one factory that initialises and stacks them as an architecture says."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,27 +52,6 @@ class Without(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x[..., : self.left_out.start], x[..., self.left_out.stop :]], -1)
-
-
-class Averaged(nn.Module):
-    """A copy of a network whose weights are a running mean of its own, and so lack the jitter of its last updates."""
-
-    updates: Tensor
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = copy.deepcopy(network).requires_grad_(False)
-        self.register_buffer("updates", torch.zeros(()))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.network(x)
-
-    @torch.no_grad()
-    def follow(self, network: nn.Module) -> None:
-        """Take in one update. The mean spans the last quarter of them, or 50 at most."""
-        rate = (4 / (self.updates.add_(1) + 3)).clamp(min=0.02)
-        for mean, weight in zip(self.network.parameters(), network.parameters(), strict=True):
-            mean.lerp_(weight, rate)
 
 
 class SparseLinear(nn.Linear):

@@ -1,0 +1,86 @@
+"""Between updates the policy holds a running mean of its weights, which lacks the jitter of the last few steps.
+
+The optimiser's own weights are put in place for the length of an update. So acting, dreams, saving and export all read
+one set of weights, and none of them knows of the mean.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+_SHARE_OF_ALL_UPDATES = 1 / 8  # the most that the mean spans, since at first the weights improve quickly
+
+
+class Group(Protocol):
+    """Weights that share a learning rate."""
+
+    weights: list[Tensor]
+    sizes: list[int]
+    learning_rate: Tensor
+
+    def by_weight(self, flat: Tensor) -> list[Tensor]:
+        """View a flat vector as one tensor for each weight."""
+
+
+class WeightAverage(nn.Module):
+    """A weight that is not as the last update left it was set by the user, or loaded, and training goes on from it."""
+
+    left: Tensor  # (2, weights), the mean and the optimiser's own weights after the last update; empty while unused
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        super().__init__()
+        self._groups = groups
+        self.register_buffer("left", groups[0].learning_rate.new_zeros(2, 0), persistent=False)
+
+    def reserve(self, is_used: bool) -> None:
+        """Make room for the groups' present weights, or free it."""
+        count = is_used * sum(self._sizes)
+        if self.left.shape[1] != count:
+            self.left = self.left.new_zeros(2, count)
+
+    @contextmanager
+    def set_aside(self, span: int, applied: Tensor) -> Iterator[None]:
+        """Put the optimiser's weights in place. Afterwards, move the mean of ``span`` updates on and put that back.
+
+        :param applied: The count of updates, which does not rise if this one is skipped
+        """
+        if span <= 1:
+            yield
+            return
+        means, latest = (row.split(self._sizes) for row in self.left)
+        before = applied.clone()
+        for group, present, mean, own in zip(self._groups, self._read(), means, latest, strict=True):
+            own.copy_(own.where((present == mean) & (group.learning_rate > 0), present))
+            mean.copy_(present)
+        self._write(latest)
+        yield
+        rate = (applied - before) / (applied * _SHARE_OF_ALL_UPDATES).clamp(1, span)
+        for present, mean, own in zip(self._read(), means, latest, strict=True):
+            mean.lerp_(own.copy_(present), rate)
+        self._write(means)
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [sum(group.sizes) for group in self._groups]
+
+    @torch.no_grad()
+    def _read(self) -> list[Tensor]:
+        return [torch.cat([weight.flatten() for weight in group.weights]) for group in self._groups]
+
+    @torch.no_grad()
+    def _write(self, vectors: Sequence[Tensor]) -> None:
+        for group, vector in zip(self._groups, vectors, strict=True):
+            for weight, values in zip(group.weights, group.by_weight(vector), strict=True):
+                if weight.requires_grad:
+                    weight.copy_(values)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        if self.left.numel():
+            destination[f"{prefix}left"] = self.left
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        saved = state.get(f"{prefix}left")
+        self.left.copy_(saved) if saved is not None and saved.shape == self.left.shape else self.left.zero_()
