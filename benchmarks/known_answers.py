@@ -29,11 +29,13 @@ from benchmarks.known_tasks import (
     Investment,
     NoisyRewards,
     OtherUnits,
+    Queues,
     Reach,
     Risk,
     Shortcut,
     Stake,
     Tank,
+    Trading,
 )
 from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import DreamEnv, Dreamer, export_onnx
@@ -152,6 +154,9 @@ TASKS = {
     "drift": Task(lambda _: Drift(), 4000, [Check("return", mean_return, -20)]),
     "reach": Task(lambda _: Reach(), 2000, [Check("return", mean_return, -35)]),
     "far-goal": Task(lambda _: gym.make("MountainCarContinuous-v0"), 4000, [Check("return", mean_return, 85)]),
+    # The best rule scores -333 on these episodes, and serving the longest queue -458. Following the signal earns 21.
+    "queues": Task(lambda _: Queues(), 5000, [Check("return", mean_return, -430)]),
+    "trading": Task(lambda _: Trading(), 4000, [Check("return", mean_return, 17)]),
     "corridor-12": Task(lambda _: Corridor(12), 3000, [Check("return", mean_return, 1)]),
     "coin-toss": Task(
         lambda _: CoinToss(),

@@ -26,7 +26,11 @@ class Group(Protocol):
 
 
 class WeightAverage(nn.Module):
-    """A weight that is not as the last update left it was set by the user, or loaded, and training goes on from it."""
+    """The mean, and the optimiser's own weights, which lead it.
+
+    The user may change the policy between updates. A change that is smaller than the lead is made to both, so that
+    frequent ones do not undo the training. After a larger one, such as other weights, training goes on from the policy.
+    """
 
     left: Tensor  # (2, weights), the mean and the optimiser's own weights after the last update; empty while unused
 
@@ -52,14 +56,19 @@ class WeightAverage(nn.Module):
             return
         means, latest = (row.split(self._sizes) for row in self.left)
         before = applied.clone()
-        for group, present, mean, own in zip(self._groups, self._read(), means, latest, strict=True):
-            own.copy_(own.where((present == mean) & (group.learning_rate > 0), present))
+        for present, mean, own in zip(self._read(), means, latest, strict=True):
+            edit, lead = present - mean, own - mean
+            own.copy_((own + edit).where(edit.dot(edit) < lead.dot(lead), present))
             mean.copy_(present)
         self._write(latest)
-        yield
+        try:
+            yield
+        except KeyboardInterrupt:  # after which a user saves. Other errors may come from a device that takes no more.
+            self._write(means)
+            raise
         rate = (applied - before) / (applied * _SHARE_OF_ALL_UPDATES).clamp(1, span)
-        for present, mean, own in zip(self._read(), means, latest, strict=True):
-            mean.lerp_(own.copy_(present), rate)
+        for group, present, mean, own in zip(self._groups, self._read(), means, latest, strict=True):
+            mean.lerp_(own.copy_(present), rate * (group.learning_rate > 0))
         self._write(means)
 
     @property
@@ -83,4 +92,7 @@ class WeightAverage(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
         saved = state.get(f"{prefix}left")
-        self.left.copy_(saved) if saved is not None and saved.shape == self.left.shape else self.left.zero_()
+        if saved is not None and saved.shape == self.left.shape:
+            self.left.copy_(saved)
+        else:
+            self.left.zero_()

@@ -80,6 +80,12 @@ def relative_errors(output: Tensor, targets: Sequence[Tensor]) -> Tensor:
     return (signed_square(output) - torch.stack(list(targets), -1)) / (1 + 2 * output.detach().abs())
 
 
+def capped_loss(errors: Tensor) -> Tensor:
+    """Give Huber's loss, under which an outlier pulls no harder than any other large error."""
+    pull = errors.detach().clamp(-_LARGEST_PULL, _LARGEST_PULL)
+    return pull * (errors - 0.5 * pull)
+
+
 class SquareHead(GaussianHead):
     """Predicts y (1 + |y|) from an output y, and is scored by half the squared error, relative to that slope.
 
@@ -121,10 +127,10 @@ class RobustHead(SquareHead):
 
     def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
         usual, _, correction = output.chunk(3, -1)
-        errors = relative_errors(usual, targets)
-        # Huber's loss. In the targets' own units it would all but stop large rewards from being learned.
-        pull = errors.detach().clamp(-_LARGEST_PULL, _LARGEST_PULL)
-        return (pull * (errors - 0.5 * pull)).sum(-1) + super().loss(usual.detach() + correction, *targets)
+        # In the targets' own units, the cap would all but stop large rewards from being learned.
+        return capped_loss(relative_errors(usual, targets)).sum(-1) + super().loss(
+            usual.detach() + correction, *targets
+        )
 
     def ridge(self, rows: Tensor) -> Tensor:
         """Give a penalty that keeps the correction small until there are ``rows`` enough to support it."""

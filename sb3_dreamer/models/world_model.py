@@ -13,7 +13,7 @@ from sb3_dreamer.maths.records import Batch, Loss, Losses, Metrics, Observation,
 from sb3_dreamer.models.blocks.layers import LayerFactory
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
-from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead
+from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead, capped_loss
 from sb3_dreamer.models.plain_heads import Opinions, PlainHeads
 from sb3_dreamer.models.plain_prior import PlainPrior
 from sb3_dreamer.models.preprocessor import Preprocessor
@@ -172,10 +172,12 @@ class WorldModel(nn.Module):
         if if_terminal:
             output = if_terminal[0].where(is_terminal.unsqueeze(-1), output)
         predicted = self.reward_head.mean(output.detach())
-        if (progress := self._progress(features)) is not None:
+        if (progress := self._progress(features)) is None:
+            errors = self.reward_head.loss(output, reward)
+        else:  # each fits what the other leaves
             progress = progress * ~is_terminal if if_terminal else progress
-            reward, predicted = reward - progress, predicted + progress.detach()
-        errors = self.reward_head.loss(output, reward)
+            errors = self.reward_head.loss(output, reward - progress.detach())
+            errors, predicted = errors + capped_loss(progress + predicted - reward), predicted + progress.detach()
         if isinstance(self.reward_head, RobustHead) and self.preprocessor.rewards is not None:
             errors = errors + self.reward_head.ridge(self.preprocessor.rewards.rows_seen.float())
         return errors, predicted

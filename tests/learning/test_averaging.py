@@ -51,6 +51,22 @@ def test_a_weight_that_the_user_sets_is_the_one_that_trains_on():
     assert descent.step() == pytest.approx((7, 7 - 1 / SPAN), abs=0.01)
 
 
+def test_small_changes_at_every_update_do_not_undo_the_training():
+    (descent := Descent()).after(30)
+    for _ in range(40):
+        descent.step()
+        descent.layer.weight.data -= 0.25
+    assert descent.step()[0] == pytest.approx(-80, abs=0.01)
+
+
+def test_an_interrupted_update_leaves_the_mean():
+    descent = Descent()
+    _, left = descent.after(60)
+    with pytest.raises(KeyboardInterrupt), descent.optimizers.average.set_aside(SPAN, descent.optimizers.applied):
+        raise KeyboardInterrupt
+    assert descent.layer.weight.item() == left
+
+
 @pytest.mark.parametrize("way", ["frozen", "no rate", "skipped"])
 def test_a_weight_that_must_not_move_does_not_drift_to_the_latest(way):
     descent = Descent()

@@ -78,6 +78,17 @@ def test_a_lead_is_the_saving_in_squared_error_and_a_variables_classes_share_the
     assert_close(leads, torch.tensor([1, -4, *[0] * (numbers - 2), *[1.28 - 0.375] * 3]))
 
 
+def test_only_new_rows_that_follow_a_step_are_evidence_and_a_tie_goes_to_the_main_prior():
+    learner, batch, _ = with_batch()
+    prior, nowhere = learner.policy.world_model.plain_prior, torch.zeros_like(batch.is_first)
+    is_new, is_first, leads = nowhere.clone(), nowhere.clone(), torch.full((5, 4, len(prior.lead)), -3.0)
+    is_new[2, :2], is_first[2, 1], leads[1, 0, :2] = True, True, torch.tensor([0.1, 0.0])
+    for update in range(1, 52):
+        prior.follow(leads, batch._replace(is_new=is_new, is_first=is_first), lambda x: x)
+        assert prior.lead.any() == (update > 50)
+    assert prior.lead[:3].tolist() == pytest.approx([0.098, -0.002, -3.002])
+
+
 @pytest.mark.slow
 def test_noise_is_dreamt_as_noise_and_what_memory_explains_is_still_foreseen():
     env = Echoing()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from gymnasium.spaces import Box
+from torch.nn.functional import huber_loss
 from torch.testing import assert_close
 
 from tests.helpers import perturb, tiny, with_batch
@@ -40,3 +41,16 @@ def test_it_learns_from_the_steps_that_go_on_and_not_from_endings():
     assert batch.is_terminal.any()
     slopes = [torch.autograd.grad(errors[rows].sum(), weight, retain_graph=True)[0] for rows in (goes_on, ~goes_on)]
     assert [slope.any() for slope in slopes] == [True, False]
+
+
+def test_training_scores_the_reward_that_dreams_are_paid():
+    networks = dict(plain_heads=True, terminal_rewards=False, reward_head="gaussian")
+    learner, batch, noise = with_batch(env=Reach(), policy_kwargs=networks)
+    world = learner.policy.world_model
+    perturb(world.progress, 0.3)
+    evaluation = learner.evaluate(batch, noise)
+    seen, states, (on_rewards, _), _ = evaluation.results["world_model"]
+    paid = world.outcomes(states.features, learner.settings.world_model)[0]
+    assert_close(on_rewards.main, paid)
+    expected = 0.5 * (paid - seen.reward).square() + huber_loss(paid, seen.reward, reduction="none", delta=0.25)
+    assert_close(evaluation.losses["reward"].values, expected * ~batch.is_first)
