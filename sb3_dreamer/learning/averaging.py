@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 _SHARE_OF_ALL_UPDATES = 1 / 8  # the most that the mean spans, since at first the weights improve quickly
+_COMPARED_WEIGHTS = 1000  # of a group; reading them all would cost a few percent of an update
 
 
 class Group(Protocol):
@@ -25,12 +26,19 @@ class Group(Protocol):
         """View a flat vector as one tensor for each weight."""
 
 
-class WeightAverage(nn.Module):
-    """The mean, and the optimiser's own weights, which lead it.
+def _to_train(held: Tensor, mean: Tensor, own: Tensor) -> Tensor:
+    """Give the weights that an update starts from. The policy has ``held``, which is the ``mean`` unless it was edited.
 
-    The user may change the policy between updates. A change that is smaller than the lead is made to both, so that
-    frequent ones do not undo the training. After a larger one, such as other weights, training goes on from the policy.
+    An edit that is smaller than the lead of the optimiser's ``own`` is made to those too, so that frequent ones do not
+    undo the training. After a larger one, such as other weights, training goes on from the policy.
     """
+    edit, sample = held - mean, slice(None, None, 1 + len(held) // _COMPARED_WEIGHTS)
+    is_small = edit[sample].square().sum() < (own[sample] - mean[sample]).square().sum()
+    return (own + edit).where(is_small, held)
+
+
+class WeightAverage(nn.Module):
+    """The mean, and the optimiser's own weights."""
 
     left: Tensor  # (2, weights), the mean and the optimiser's own weights after the last update; empty while unused
 
@@ -55,20 +63,16 @@ class WeightAverage(nn.Module):
             yield
             return
         means, latest = (row.split(self._sizes) for row in self.left)
-        before = applied.clone()
-        for present, mean, own in zip(self._read(), means, latest, strict=True):
-            edit, lead = present - mean, own - mean
-            own.copy_((own + edit).where(edit.dot(edit) < lead.dot(lead), present))
-            mean.copy_(present)
-        self._write(latest)
+        before, held = applied.clone(), self._read()
+        self._write([_to_train(*vectors) for vectors in zip(held, means, latest, strict=True)])
         try:
             yield
         except KeyboardInterrupt:  # after which a user saves. Other errors may come from a device that takes no more.
-            self._write(means)
+            self._write(held)
             raise
         rate = (applied - before) / (applied * _SHARE_OF_ALL_UPDATES).clamp(1, span)
-        for group, present, mean, own in zip(self._groups, self._read(), means, latest, strict=True):
-            mean.lerp_(own.copy_(present), rate * (group.learning_rate > 0))
+        for group, earlier, trained, mean, own in zip(self._groups, held, self._read(), means, latest, strict=True):
+            mean.copy_(earlier.lerp(own.copy_(trained), rate * (group.learning_rate > 0)))
         self._write(means)
 
     @property
