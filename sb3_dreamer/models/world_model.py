@@ -185,7 +185,9 @@ class WorldModel(nn.Module):
     def _progress(self, features: Tensor) -> Tensor | None:
         if self.progress is None or not isinstance(self.rssm, MixtureRSSM):
             return None
-        return self.progress(*self.rssm.readings(features))
+        progress, rewards = self.progress(*self.rssm.readings(features)), self.preprocessor.rewards
+        # Runaway costs would bend the potential, whose errors then swamp the small costs that matter.
+        return progress if rewards is None else progress * (rewards.runs_away == 0)
 
     def _embed(self, observation: Observation, scaled: Observation) -> Tensor:
         return self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)

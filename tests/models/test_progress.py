@@ -54,3 +54,13 @@ def test_training_scores_the_reward_that_dreams_are_paid():
     assert_close(on_rewards.main, paid)
     expected = 0.5 * (paid - seen.reward).square() + huber_loss(paid, seen.reward, reduction="none", delta=0.25)
     assert_close(evaluation.losses["reward"].values, expected * ~batch.is_first)
+
+
+@pytest.mark.parametrize("runs_away", [False, True])
+def test_it_pays_nothing_once_costs_run_away(runs_away):
+    model = tiny(env=Reach(), policy_kwargs=dict(plain_heads=False, head_output_scale=0))
+    world = model.policy.world_model
+    perturb(world.progress, 0.5)
+    world.preprocessor.rewards.runs_away.fill_(runs_away)
+    paid = world.outcomes(torch.randn(5, world.rssm.feature_size), model._trainer.settings.world_model)[0]
+    assert paid.any() != runs_away
