@@ -4,7 +4,7 @@ The optimiser's own weights are put in place for the length of an update. So act
 one set of weights, and none of them knows of the mean.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -42,10 +42,10 @@ class WeightAverage(nn.Module):
 
     left: Tensor  # (2, weights), the mean and the optimiser's own weights after the last update; empty while unused
 
-    def __init__(self, groups: Sequence[Group]) -> None:
+    def __init__(self, groups: Mapping[str, Group]) -> None:
         super().__init__()
-        self._groups = groups
-        self.register_buffer("left", groups[0].learning_rate.new_zeros(2, 0), persistent=False)
+        self._names, self._groups = list(groups), list(groups.values())
+        self.register_buffer("left", self._groups[0].learning_rate.new_zeros(2, 0), persistent=False)
 
     def reserve(self, is_used: bool) -> None:
         """Make room for the groups' present weights, or free it."""
@@ -90,13 +90,16 @@ class WeightAverage(nn.Module):
                 if weight.requires_grad:
                     weight.copy_(values)
 
+    def _by_group(self, prefix: str) -> dict[str, Tensor]:
+        parts = self.left.split(self._sizes, 1) if self.left.numel() else ()
+        return {prefix + name: part for name, part in zip(self._names, parts, strict=False)}
+
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        if self.left.numel():
-            destination[f"{prefix}left"] = self.left
+        destination.update(self._by_group(prefix))
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
-        saved = state.get(f"{prefix}left")
-        if saved is not None and saved.shape == self.left.shape:
-            self.left.copy_(saved)
-        else:
-            self.left.zero_()
+        for key, part in self._by_group(prefix).items():
+            if key in state and state[key].shape == part.shape:
+                part.copy_(state[key])
+            else:
+                part.zero_()

@@ -145,7 +145,7 @@ class Optimizers(nn.Module):
         self.groups = {name: ParameterGroup(module) for name, module in modules.items()}
         for name, group in self.groups.items():
             self.add_module(name, group)
-        self.average = WeightAverage(list(self.groups.values()))
+        self.average = WeightAverage(self.groups)
         device = next(self.buffers()).device
         self.register_buffer("applied", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("skipped", torch.zeros_like(self.applied))
