@@ -126,10 +126,23 @@ def test_a_long_sum_loses_no_precision():
     assert Program(library.kernels(), torch.sum, [torch.full((3_000_000,), 0.1)])() == pytest.approx(3e5, rel=1e-5)
 
 
+AFTER_NORM = {
+    "nothing": lambda y: y,
+    "silu": F.silu,
+    "silu and another use": lambda y: F.silu(y) + y,
+    "silu of a part": lambda y: F.silu(y[:1]),
+    "silu, summed": lambda y: F.silu(y).sum(-1),
+    "silu, with no gradient": lambda y: F.silu(y).detach(),
+}
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("after", AFTER_NORM)
 @pytest.mark.parametrize("kind", ["layer", "rms"])
-def test_norms(kind):
+def test_norms(kind, after, trains):
     def norm(x, weight, bias):
-        return (
+        weight, bias = (weight, bias) if trains else (weight.detach(), bias.detach())
+        return AFTER_NORM[after](
             F.layer_norm(x, x.shape[-1:], weight, bias)
             if kind == "layer"
             else F.rms_norm(x, x.shape[-1:], weight, 1e-4)

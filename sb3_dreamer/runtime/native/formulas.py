@@ -44,10 +44,10 @@ FORMULAS = {
     "tanh": "hyperbolic_tangent(a)",
     "tanh_backward": "a * (1 - b * b)",
     "silu": "a * sigmoid(a)",
-    "silu_backward": "a * sigmoid(b) * (1 + b * (1 - sigmoid(b)))",
+    "silu_backward": "a * silu_slope(b)",
     "relu": "maximum(a, T(0))",
     "threshold_backward": "b <= c ? 0 : a",
-    "softplus": "a * b > c ? a : logarithm_of_1_plus(exponential(a * b)) / b",
+    "softplus": "chosen(a * b > c, a, logarithm_of_1_plus(exponential(a * b)) / b)",
     "softplus_backward": "b * c > d ? a : a * sigmoid(b * c)",
     "elu": "a > 0 ? a * c : exponential_minus_1(a * d) * b * c",
 }

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from sb3_dreamer.runtime.native.tape import Buffer, Step, View
 
@@ -24,7 +25,7 @@ def with_sums_in_products(steps: Sequence[Step], results: set[Buffer], one: Buff
 
     :param one: The constant 1, which a plain sum has as its factor
     """
-    uses = Counter(buffer for step in steps for buffer in step.buffers()) + Counter(results)
+    uses = _uses(steps, results)
     products: dict[Buffer, Step] = {}  # whose operands have not changed since
     merged: dict[Step, Step | None] = {}
     for step in steps:
@@ -43,7 +44,44 @@ def with_sums_in_products(steps: Sequence[Step], results: set[Buffer], one: Buff
                 products = {key: each for key, each in products.items() if buffer not in each.buffers()}
         if step.action == "product" and step.operands[3] is None:
             products[step.written()[0]] = step
-    return [each for step in steps if (each := merged.get(step, step)) is not None]
+    return _replaced(steps, merged)
+
+
+def with_activations_in_norms(steps: Sequence[Step], results: set[Buffer]) -> list[Step]:
+    """Let a norm apply the SiLU after it. What lies between them is not kept, since the gradient works it out again."""
+    uses, merged = _uses(steps, results), dict[Step, Step | None]()
+    gradients = {
+        pair[0].buffers()[2]: pair for pair in _neighbours(steps, "silu_backward_float", "norm_input_gradient")
+    }
+    for norm, silu in _neighbours(steps, "norm", "silu_float"):
+        normed, *rest = norm.operands
+        assert normed is not None
+        backward = gradients.get(normed.buffer, ())
+        are_whole = all(_is_whole(step, x, normed) for step in (silu, *backward[:1]) for x in step.operands if x)
+        if uses[normed.buffer] != 2 + bool(backward) or not are_whole:
+            continue
+        merged |= {norm: None, silu: replace(norm, action="norm_silu", operands=[silu.operands[0], *rest])}
+        if backward:
+            slope, gradient = backward
+            of_x, of_normed, *inputs = gradient.operands
+            is_read = uses[slope.written()[0]] > 2  # for the gradient of the norm's weights
+            operands = [of_x, of_normed if is_read else None, *inputs, norm.operands[5], slope.operands[1]]
+            merged |= {slope: None, gradient: Step("norm_silu_gradient", operands, 2, gradient.sizes)}
+    return _replaced(steps, merged)
+
+
+def _neighbours(steps: Sequence[Step], first: str, second: str) -> list[tuple[Step, Step]]:
+    """Find the steps of two kinds that follow each other, where the second's first input is the first's result."""
+    pairs = [(one, other) for one, other in pairwise(steps) if (one.action, other.action) == (first, second)]
+    return [(one, other) for one, other in pairs if one.buffers()[0] is other.buffers()[1]]
+
+
+def _uses(steps: Sequence[Step], results: set[Buffer]) -> Counter[Buffer]:
+    return Counter(buffer for step in steps for buffer in step.buffers()) + Counter(results)
+
+
+def _replaced(steps: Sequence[Step], by: dict[Step, Step | None]) -> list[Step]:
+    return [each for step in steps if (each := by.get(step, step)) is not None]
 
 
 def _is_whole(step: Step, view: View, like: View) -> bool:

@@ -16,7 +16,7 @@ from sb3_dreamer.runtime.native import planning
 from sb3_dreamer.runtime.native.recording import record
 from sb3_dreamer.runtime.native.tape import AXES, TYPES, Step, Tape, View
 
-_OPERAND_WORDS, _MOST_OPERANDS = 2 + AXES, 7  # as in instruction.h
+_OPERAND_WORDS, _MOST_OPERANDS = 2 + AXES, 8  # as in instruction.h
 _ELEMENTS_FOR_A_THREAD = 2048  # with fewer, handing them over costs more than it saves
 _PRODUCTS_PER_ELEMENT = 16  # that take as long as one element of a formula
 
@@ -33,6 +33,7 @@ class Program:
         results = {leaf.buffer for leaf in tree_leaves(result) if isinstance(leaf, View)}
         steps = planning.without_unused(tape.steps, results)
         steps = planning.with_sums_in_products(steps, results, tape.buffer(tape.constant(1)))
+        steps = planning.with_activations_in_norms(steps, results)
         self._offsets, size = planning.places(steps, results)
         self._arena = torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
         self._lasting = {buffer.storage for step in steps for buffer in step.buffers()}  # kept alive for the kernels

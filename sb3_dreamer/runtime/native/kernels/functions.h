@@ -11,14 +11,21 @@ INLINE To bits_as(From from) {
     return to;
 }
 
+// Where one ?: feeds another, GCC turns them into branches and then leaves the loop unvectorised.
+INLINE float chosen(bool condition, float a, float b) {
+    const unsigned mask = -unsigned(condition);
+    return bits_as<float>((bits_as<unsigned>(a) & mask) | (bits_as<unsigned>(b) & ~mask));
+}
+INLINE double chosen(bool condition, double a, double b) { return condition ? a : b; }
+
 template <class T>
 INLINE T maximum(T a, T b) {
-    return (a > b) | (a != a) ? a : b;
+    return chosen((a > b) | (a != a), a, b);
 }
 
 template <class T>
 INLINE T minimum(T a, T b) {
-    return (a < b) | (a != a) ? a : b;
+    return chosen((a < b) | (a != a), a, b);
 }
 
 // e^x - 1 for |x| <= ln(2) / 2, by its Taylor series.
@@ -40,12 +47,12 @@ INLINE float exponential(float x) {
 // ln x = n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is within a factor sqrt(2) of 1.
 INLINE float logarithm(float x) {
     const bool is_denormal = x < 1.17549435e-38f;
-    const unsigned bits = bits_as<unsigned>(is_denormal ? x * 8388608.f : x);
+    const unsigned bits = bits_as<unsigned>(chosen(is_denormal, x * 8388608.f, x));
     const int n = int(bits - 0x3f3504f3u) >> 23;
     const float m = bits_as<float>(bits - (unsigned(n) << 23)), s = (m - 1) / (m + 1), square = s * s;
     const float series = 2 * s * (1 + square * (1.f / 3 + square * (1.f / 5 + square * (1.f / 7 + square * (1.f / 9)))));
-    const float result = (n - (is_denormal ? 23.f : 0.f)) * 0.693147181f + series;
-    return (x > 0) & (x < INFINITE) ? result : x == 0 ? -INFINITE : x < 0 ? __builtin_nanf("") : x;
+    const float result = (n - chosen(is_denormal, 23.f, 0.f)) * 0.693147181f + series;
+    return chosen((x > 0) & (x < INFINITE), result, chosen(x == 0, -INFINITE, chosen(x < 0, __builtin_nanf(""), x)));
 }
 
 INLINE float magnitude(float x) { return __builtin_fabsf(x); }
@@ -54,7 +61,7 @@ INLINE float with_sign(float x, float sign) { return __builtin_copysignf(x, sign
 INLINE float exponential_minus_1(float x) { return magnitude(x) < 0.25f ? small_expm1(x) : exponential(x) - 1; }
 INLINE float logarithm_of_1_plus(float x) {
     const float sum = 1 + x;
-    return (sum == 1) | (sum == INFINITE) ? x : logarithm(sum) * (x / (sum - 1));  // the ratio undoes the rounding
+    return chosen((sum == 1) | (sum == INFINITE), x, logarithm(sum) * (x / (sum - 1)));  // the ratio undoes the rounding
 }
 
 // float64 is used only on raw sensors and counters, which are few.
@@ -69,6 +76,12 @@ INLINE double logarithm_of_1_plus(double x) { return __builtin_log1p(x); }
 template <class T>
 INLINE T sigmoid(T x) {
     return 1 / (1 + exponential(-x));
+}
+
+template <class T>
+INLINE T silu_slope(T x) {
+    const T gate = sigmoid(x);
+    return gate * (1 + x * (1 - gate));
 }
 
 template <class T>

@@ -34,7 +34,7 @@ struct Instruction {
     void (*kernel)(const Instruction&, Share);
     Index most_parts;
     Index size[4];
-    Operand operand[7];  // results first
+    Operand operand[8];  // results first
 };
 
 #define KERNEL(name) extern "C" void name(const Instruction& op, Share share)

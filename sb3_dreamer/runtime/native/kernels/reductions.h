@@ -1,16 +1,32 @@
 // Sums, maxima and running totals along the middle axis of a dense (outer, length, inner) array, and norms of rows.
 
-// Sums term(0) ... term(count - 1), in pieces so that rounding does not build up.
-template <class Term>
-INLINE float total(Index count, Term term) {
-    double whole = 0;
-    for (Index start = 0; start < count; start += BLOCK) {
-        float sum = 0;
-        const Index end = smaller(count, start + BLOCK);
-#pragma omp simd reduction(+ : sum)
-        for (Index i = start; i < end; ++i) sum += term(i);
-        whole += sum;
+// Adds by halves. A compiler's own reduction adds the lanes one by one, which takes longer than a short row does.
+template <int Count>
+INLINE float sum_of_lanes(const float* lanes) {
+    if constexpr (Count == 1) return lanes[0];
+    else {
+        typedef float Half __attribute__((vector_size(2 * Count), aligned(4), may_alias));
+        const Half sums = reinterpret_cast<const Half*>(lanes)[0] + reinterpret_cast<const Half*>(lanes)[1];
+        return sum_of_lanes<Count / 2>(reinterpret_cast<const float*>(&sums));
     }
+}
+
+// Sums term(at) over the places of a row. For each of its vectors and each number left, at(array) gives what is there.
+template <class Term>
+INLINE float row_total(Index count, Term term) {
+    Vector sums = {};
+    Index i = 0;
+    for (; i + LANES <= count; i += LANES) sums += term([i](const float* x) { return *reinterpret_cast<const Vector*>(x + i); });
+    float sum = count < LANES ? 0 : sum_of_lanes<LANES>(reinterpret_cast<float*>(&sums));
+    for (; i < count; ++i) sum += term([i](const float* x) { return x[i]; });
+    return sum;
+}
+
+// In pieces, so that rounding does not build up.
+INLINE float total(const float* x, Index count) {
+    double whole = 0;
+    for (Index start = 0; start < count; start += BLOCK)
+        whole += row_total(smaller(BLOCK, count - start), [&](auto at) { return at(x + start); });
     return whole;
 }
 
@@ -43,7 +59,7 @@ KERNEL(cumprod) { fold<true>(op, share, [](float a, float b) { return a * b; });
 
 KERNEL(sum) {
     if (op.size[3] > 1) return fold<false>(op, share, [](float a, float b) { return a + b; });
-    for_each_slice(op, share, 1, [&](float* result, const float* x, Index) { *result = total(op.size[2], [&](Index i) { return x[i]; }); });
+    for_each_slice(op, share, 1, [&](float* result, const float* x, Index) { *result = total(x, op.size[2]); });
 }
 
 // NaN is passed over. Every use goes on to subtract the maximum from the same numbers, which brings it back.
@@ -58,7 +74,8 @@ KERNEL(largest) {
 }
 
 // LayerNorm, or RMSNorm if there is no place for the mean. Operands: y, mean, 1 / std, x, weight, bias, epsilon.
-KERNEL(norm) {
+template <bool WithSilu>
+INLINE void normalise(const Instruction& op, Share share) {
     const Index rows = op.size[2], width = op.size[3];
     float *means = op.operand[1].floats(), *gains = op.operand[2].floats();
     const float *weight = op.operand[4].floats(), *bias = op.operand[5].floats(), epsilon = *op.operand[6].floats();
@@ -69,34 +86,61 @@ KERNEL(norm) {
         const float* x = op.operand[3].floats() + first * width;
         float *y = op.operand[0].floats() + first * width, mean[8] = {};
         for (Index r = 0; means && r < count; ++r)
-            means[first + r] = mean[r] = inverse_width * total(width, [&](Index i) { return x[r * width + i]; });
+            means[first + r] = mean[r] = inverse_width * total(x + r * width, width);
         for (Index r = 0; r < count; ++r) {
-            const auto square = [&](Index i) { return (x[r * width + i] - mean[r]) * (x[r * width + i] - mean[r]); };
-            gains[first + r] = 1 / root(inverse_width * total(width, square) + epsilon);
+            const auto square = [&](auto at) { return (at(x + r * width) - mean[r]) * (at(x + r * width) - mean[r]); };
+            gains[first + r] = 1 / root(inverse_width * row_total(width, square) + epsilon);
         }
         for (Index r = 0; r < count; ++r) {
             const float center = mean[r], gain = gains[first + r];
 #pragma omp simd
-            for (Index i = 0; i < width; ++i) y[r * width + i] = (x[r * width + i] - center) * gain * weight[i] + bias[i];
+            for (Index i = 0; i < width; ++i) {
+                const float normed = (x[r * width + i] - center) * gain * weight[i] + bias[i];
+                y[r * width + i] = WithSilu ? normed * sigmoid(normed) : normed;
+            }
         }
     }
 }
 
-// Operands: the gradient of x, that of y, x, mean, 1 / std, weight.
-KERNEL(norm_input_gradient) {
+KERNEL(norm) { normalise<false>(op, share); }
+KERNEL(norm_silu) { normalise<true>(op, share); }
+
+// Operands: the gradient of x, that of y, x, mean, 1 / std, weight. With SiLU, the gradient of y is a result, which may be
+// absent, and two more follow: the bias, and the gradient of silu(y).
+template <bool WithSilu>
+INLINE void differentiate_norm(const Instruction& op, Share share) {
     const Index rows = op.size[2], width = op.size[3];
     const float *means = op.operand[3].floats(), *weight = op.operand[5].floats(), inverse_width = 1.f / width;
-    for (Index row = share.begin(rows), end = share.end(rows); row < end; ++row) {
-        const float *dy = op.operand[1].floats() + row * width, *x = op.operand[2].floats() + row * width;
-        const float mean = means ? means[row] : 0, gain = op.operand[4].floats()[row];
-        float *dx = op.operand[0].floats() + row * width, shift = 0, slope = 0;
-#pragma omp simd reduction(+ : shift, slope)
-        for (Index i = 0; i < width; ++i) shift += dy[i] * weight[i], slope += dy[i] * weight[i] * (x[i] - mean);
-        shift *= means ? inverse_width : 0, slope *= gain * gain * inverse_width;
+    for (Index first = share.begin(rows), end = share.end(rows); first < end; first += 8) {
+        const Index count = smaller<Index>(8, end - first);
+        const float *x = op.operand[2].floats() + first * width, *gains = op.operand[4].floats() + first;
+        float *dx = op.operand[0].floats() + first * width, shifts[8], slopes[8];
+        float* dy = op.operand[1].data ? op.operand[1].floats() + first * width : dx;
+        for (Index r = 0; WithSilu && r < count; ++r) {
+            const float mean = means ? means[first + r] : 0, gain = gains[r], *bias = op.operand[6].floats();
+            const float* above = op.operand[7].floats() + (first + r) * width;
 #pragma omp simd
-        for (Index i = 0; i < width; ++i) dx[i] = gain * (dy[i] * weight[i] - shift - slope * (x[i] - mean));
+            for (Index i = 0; i < width; ++i)
+                dy[r * width + i] = above[i] * silu_slope((x[r * width + i] - mean) * gain * weight[i] + bias[i]);
+        }
+        for (Index r = 0; r < count; ++r) {
+            const float mean = means ? means[first + r] : 0;
+            const auto weighted = [&](auto at) { return at(dy + r * width) * at(weight); };
+            const auto moment = [&](auto at) { return weighted(at) * (at(x + r * width) - mean); };
+            shifts[r] = means ? inverse_width * row_total(width, weighted) : 0;
+            slopes[r] = gains[r] * gains[r] * inverse_width * row_total(width, moment);
+        }
+        for (Index r = 0; r < count; ++r) {
+            const float mean = means ? means[first + r] : 0, gain = gains[r], shift = shifts[r], slope = slopes[r];
+#pragma omp simd
+            for (Index i = 0; i < width; ++i)
+                dx[r * width + i] = gain * (dy[r * width + i] * weight[i] - shift - slope * (x[r * width + i] - mean));
+        }
     }
 }
+
+KERNEL(norm_input_gradient) { differentiate_norm<false>(op, share); }
+KERNEL(norm_silu_gradient) { differentiate_norm<true>(op, share); }
 
 // Operands: the gradients of the weight and of the bias, that of y, x, mean, 1 / std.
 KERNEL(norm_weight_gradient) {
