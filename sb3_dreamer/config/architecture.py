@@ -46,7 +46,7 @@ class Architecture(Checked):
     conv_activation: Activation
 
     reward_head: ScalarHeadKind
-    critic_head: ScalarHeadKind
+    critic_head: Literal[ScalarHeadKind, "ranged"]
     head_output_scale: NonNegative
     actor_distribution: Literal["tanh_gaussian", "truncated_gaussian", "gaussian", "clipped_gaussian"]
     actor_unimix: Fraction
@@ -64,7 +64,7 @@ class Architecture(Checked):
     latent_velocity: bool = False
     linear_dynamics: bool = False
     fit_prior_mean: bool = False
-    recode_dreams: bool = False
+    learned_code: bool = True
     discrete_sensors: bool = False
     step_features: bool = False
     terminal_rewards: bool = False

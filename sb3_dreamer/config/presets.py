@@ -245,7 +245,12 @@ _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
     architecture=dict(
-        plain_heads=True, plain_prior=True, reward_progress=True, linear_dynamics=True, fit_prior_mean=True
+        learned_code=False,
+        plain_heads=True,
+        plain_prior=True,
+        reward_progress=True,
+        linear_dynamics=True,
+        fit_prior_mean=True,
     ),
     learning_rate=3e-3,
     closed_loop_gradient=True,
@@ -278,7 +283,7 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
         preset = preset.but(horizon=horizon, imagination_fraction=fraction)
     if is_direct and not task.image_channels:
-        preset = preset.but(**_FOR_DIRECT_SENSORS).but(architecture=dict(recode_dreams=not is_small))
+        preset = preset.but(**_FOR_DIRECT_SENSORS)
         if task.continuous_actions and not is_small:
             preset = preset.but(**_FOR_LARGE_BODIES)
     if task.image_channels:
@@ -312,7 +317,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         reward_head="robust",
         terminal_rewards=True,
         step_features=True,
-        critic_head="square",
+        critic_head="ranged",
         head_output_scale=0.01,
     ),
     gamma=0.99,

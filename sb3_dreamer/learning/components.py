@@ -108,6 +108,11 @@ class MaskLearning(Component):
         return Terms({"mask": Loss(errors)}, {})
 
 
+def _may_hold(flags: Tensor) -> bool:
+    """Tell whether any flag may be set. Only a CPU is asked, since the answer would make a GPU wait."""
+    return not flags.is_cpu or bool(flags.any())
+
+
 class Imagined(NamedTuple):
     """The result of :class:`BehaviorLearning`."""
 
@@ -141,7 +146,11 @@ class BehaviorLearning(Component):
         sources = self._model.rssm.latent, self._mask_head
         shared = [source.noise(shape, device, generator) for source in sources if source is not None]
         noise = ImaginationNoise(starts, action, *(map(paired, shared) if in_pairs else shared))
-        return noise._replace(asks_plain_prior=(plain := self._model.plain_prior) is not None and plain.may_dream())
+        plain, rewards = self._model.plain_prior, self._model.preprocessor.rewards
+        return noise._replace(
+            asks_plain_prior=plain is not None and _may_hold(plain.is_chosen),
+            seeks_novelty=rewards is not None and _may_hold(rewards.show_no_goal),
+        )
 
     def terms(self, forward: Forward, noise: ImaginationNoise) -> Terms:
         settings = forward.settings
@@ -156,22 +165,26 @@ class BehaviorLearning(Component):
             task_reward, discount = self._model.outcomes(rollout.features, settings.world_model)
         if not settings.world_model.fit_first_rows:  # the model cannot judge a start that is one, but replay knows
             discount = torch.cat([settings.behavior.gamma * alive.unsqueeze(0), discount[1:]])
-        reward = self._reward(rollout, task_reward, forward)
+        reward = self._reward(rollout, task_reward, forward, noise)
         returns, losses, metrics = self._agent.losses(rollout, reward, discount, alive, settings.behavior, forward.pool)
         return Terms(self._prefixed(losses), self._prefixed(metrics), Imagined(noise.starts, rollout, returns))
 
     def after_step(self, result: Imagined, settings: Settings) -> None:
         self._agent.return_range.copy_(result.returns.running_range)
-        center, rewards = result.returns.center, self._model.preprocessor.rewards
-        # The critic is finest near its centre, which runaway states would drag far from the ones that matter.
-        self._agent.value_center.copy_(center if rewards is None else center.where(rewards.runs_away == 0, 0))
+        (low, high), rewards = result.returns.running_range, self._model.preprocessor.rewards
+        center, width = result.returns.center, high - low
+        if rewards is not None:  # runaway states would make the critic coarse at the ones that matter
+            center, width = (each.where(rewards.runs_away == 0, 0) for each in (center, width))
+        self._agent.value_center.copy_(center)
+        for critic in (self._agent.critic, self._agent.slow_critic):
+            critic.follow_range(width)
         self._agent.memory_use.copy_(result.returns.memory_use)
         self._agent.update_slow_critic(settings.behavior)
 
-    def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward) -> Tensor:
+    def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward, noise: ImaginationNoise) -> Tensor:
         """Pay for novelty while the rewards so far show no goal, when there is nothing else to learn."""
         coef, rewards = forward.settings.behavior.novelty_coef, self._model.preprocessor.rewards
-        if not coef or rewards is None:
+        if not coef or rewards is None or not noise.seeks_novelty:
             return task_reward
         seen = forward.replayed.states.stochastic[::_ROWS_BETWEEN_SEEN].detach().flatten(0, 1)
         task_reward = task_reward * ~rewards.only_effort  # or the charge would outweigh the novelty
@@ -199,7 +212,7 @@ class ExplorerLearning(BehaviorLearning):
         terms.losses["ensemble"] = Loss(self._explorer.ensemble_errors(forward.replayed.states, forward.batch))
         return terms
 
-    def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward) -> Tensor:
+    def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward, noise: ImaginationNoise) -> Tensor:
         return self._explorer.reward(rollout, task_reward, forward.settings.exploration)
 
 

@@ -4,15 +4,57 @@ A sequence is judged by what came just before it. If its own outcomes had a say,
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.learning.statistics import scaled_rewards
+from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
+from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.replay.samplers import new_rows_first, uniform
 from sb3_dreamer.replay.schema import LATENT
+from sb3_dreamer.spaces.transfer import to_device
 
 _CANDIDATES_PER_WINDOW = 16
 _NEAR = 5.0  # a cost in the networks' units
+
+
+def chooser(
+    policy: DreamerPolicy,
+    settings: Settings,
+    replay: SequenceReplayBuffer,
+    normalization: Normalization,
+    changes_goals: bool,
+    speed_up: Callable[[Callable[[Tensor], Tensor]], Callable[[Tensor], Tensor]],
+) -> Callable[[int], Windows]:
+    """Give the way to choose a batch's windows that suits the rewards so far."""
+    preprocessor, fraction = policy.world_model.preprocessor, settings.run.promising_fraction
+    if preprocessor.runs_away:
+        scaled = partial(scaled_rewards, preprocessor, normalization, settings.world_model.reward_transform)
+        return partial(near_windows, replay, scaled=scaled)
+    # Where episodes can be lost, what counts is to survive.
+    can_lose = preprocessor.rewards is not None and preprocessor.rewards.terminal_step < 0
+    if not fraction or can_lose or changes_goals or LATENT not in replay.streams.layout:
+        return replay.choose
+    next_rewards = speed_up(partial(_next_rewards, policy, settings))
+
+    def promise(latents: np.ndarray) -> np.ndarray:  # it waits for the device
+        return next_rewards(to_device(latents, policy.device)).cpu().numpy()
+
+    return partial(promising_windows, replay, fraction=fraction, promise=promise)
+
+
+@torch.no_grad()
+def _next_rewards(policy: DreamerPolicy, settings: Settings, latents: Tensor) -> Tensor:
+    """Predict what the actor's next step would earn (N,) from each of replay's latents."""
+    model = policy.world_model
+    state = model.rssm.unpack(latents)
+    after = model.imagine_step(state, policy.actor_critic.act(state.features, None)[0], None)
+    return model.outcomes(after.features, settings.world_model)[0]
 
 
 def promising_windows(

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,18 +12,17 @@ from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.components import components_of
 from sb3_dreamer.learning.effort import judge_effort
-from sb3_dreamer.learning.focus import near_windows, promising_windows
+from sb3_dreamer.learning.focus import chooser
 from sb3_dreamer.learning.objective import Evaluation, Noise, Objective
 from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
-from sb3_dreamer.learning.statistics import REFIT_INTERVAL, refit, scaled_rewards
+from sb3_dreamer.learning.statistics import REFIT_INTERVAL, refit
 from sb3_dreamer.maths.records import Batch, Metrics
 from sb3_dreamer.models.user_modules import in_training_mode
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 from sb3_dreamer.replay.goals import Hindsight
 from sb3_dreamer.replay.normalization import Normalization
-from sb3_dreamer.replay.schema import LATENT
 from sb3_dreamer.runtime.distributed import Ranks
 from sb3_dreamer.runtime.fast_path import FastPath
 from sb3_dreamer.runtime.randomness import as_global_torch_generator
@@ -126,7 +124,7 @@ class Learner:
         rates, earlier = request.rates, self.optimizers.updates
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
         preprocessor, transform = self.policy.world_model.preprocessor, self.settings.world_model.reward_transform
-        count, choose = request.batch_size // self._ranks.size, self._chooser(replay, request)
+        count, choose = request.batch_size // self._ranks.size, self._chooser(replay, request, earlier)
         unwritten, done = None, 0
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
@@ -136,7 +134,7 @@ class Learner:
                 is_new = to_device(windows.rows >= first_new[windows.streams], replay.device)
                 if (earlier + done) % REFIT_INTERVAL == 0:
                     refit(preprocessor, replay, request.normalization, transform, self._ranks, bool(request.hindsight))
-                    choose = self._chooser(replay, request)
+                    choose = self._chooser(replay, request, earlier + done)
                     if preprocessor.rewards is not None:  # hindsight finds goals that the stored rewards do not show
                         may_seek = self.settings.behavior.novelty_coef > 0 and request.hindsight is None
                         judge_effort(preprocessor.rewards, replay, self._ranks, may_seek)
@@ -160,26 +158,9 @@ class Learner:
         log = {f"train/{name}": value for name, value in {**log, "learning_rate": rates["world_model"]}.items()}
         return UpdateResult(done, request.updates - done, done * request.batch_size * replay.batch_length, log)
 
-    def _chooser(self, replay: SequenceReplayBuffer, request: UpdateRequest) -> Callable[[int], Windows]:
-        """Give the way to choose a batch's windows that suits the rewards so far."""
-        preprocessor, transform = self.policy.world_model.preprocessor, self.settings.world_model.reward_transform
-        if preprocessor.runs_away:
-            scaled = partial(scaled_rewards, preprocessor, request.normalization, transform)
-            return partial(near_windows, replay, scaled=scaled)
-        # Where episodes can be lost, what counts is to survive. Under hindsight, goals change.
-        fraction, rewards = self.settings.run.promising_fraction, preprocessor.rewards
-        is_off = not fraction or request.hindsight or LATENT not in replay.streams.layout
-        if is_off or (rewards is not None and rewards.terminal_step < 0):
-            return replay.choose
-        return partial(promising_windows, replay, fraction=fraction, promise=self._next_rewards)
-
-    @torch.no_grad()
-    def _next_rewards(self, latents: np.ndarray) -> np.ndarray:
-        """Predict what the actor's next step would earn (N,) from each of replay's latents. It waits for the device."""
-        model = self.policy.world_model
-        state = model.rssm.unpack(to_device(latents, self.policy.device))
-        after = model.imagine_step(state, self.policy.actor_critic.act(state.features, None)[0], None)
-        return model.outcomes(after.features, self.settings.world_model)[0].cpu().numpy()
+    def _chooser(self, replay: SequenceReplayBuffer, request: UpdateRequest, updates: int) -> Callable[[int], Windows]:
+        speed_up = partial(self.fast_path.for_updates, "focus", updates_so_far=updates)
+        return chooser(self.policy, self.settings, replay, request.normalization, bool(request.hindsight), speed_up)
 
     def _read(self, metrics: Metrics) -> dict[str, float]:
         stacked = torch.stack([*metrics.values(), self.optimizers.skipped_in_a_row])

@@ -27,6 +27,15 @@ class Mixture(NamedTuple):
     unit: Tensor  # (V,)
     logits: tuple[Tensor, ...] = ()  # (..., M, classes, variables) for each group of discrete variables
 
+    @property
+    def mean(self) -> Tensor:
+        """That of (z - origin) / unit over all components, (..., V)."""
+        return (self.log_weights.exp().unsqueeze(-1) * self.means).sum(-2)
+
+    def offset(self, numbers: Tensor) -> Tensor:
+        """Give (z - origin) / unit for z's ``numbers`` (..., V)."""
+        return (numbers - self.origin) / self.unit
+
     def detach(self) -> "Mixture":
         """Give the same distribution as a constant."""
         *parts, logits = self
@@ -108,8 +117,7 @@ class MixtureLatent:
         """-ln p(z) (...) at a resolution of 0.1 units, shifted so that a sure and right prediction scores 0."""
         numbers, one_hots = self.split(stochastic)
         variance = mixture.std.square() + MIN_STD**2
-        change = (numbers - mixture.origin) / mixture.unit
-        distances = ((change.unsqueeze(-2) - mixture.means).square() / variance.unsqueeze(-2)).sum(-1)
+        distances = ((mixture.offset(numbers).unsqueeze(-2) - mixture.means).square() / variance.unsqueeze(-2)).sum(-1)
         fits = mixture.log_weights - 0.5 * distances
         for logits, one_hot in zip(mixture.logits, one_hots, strict=True):
             fits = fits + (logits.log_softmax(-2) * one_hot.unsqueeze(-3)).sum((-2, -1))
@@ -123,23 +131,20 @@ class MixtureLatent:
         """
         # Only the origin learns from it. Its noise would keep the components from parting into distinct futures.
         fixed = mixture.detach()
-        weights = fixed.log_weights.exp().unsqueeze(-1)
-        mean = (weights * fixed.means).sum(-2)
+        weights, mean = fixed.log_weights.exp().unsqueeze(-1), fixed.mean
         between = (weights * (fixed.means - mean.unsqueeze(-2)).square()).sum(-2)
         spread = (between + fixed.std.square() + MIN_STD**2).sqrt()
-        change = (self.split(stochastic)[0] - mixture.origin) / mixture.unit
-        return 0.5 * ((change - mean).square() / (spread * MIN_STD)).sum(-1)
+        return 0.5 * ((mixture.offset(self.split(stochastic)[0]) - mean).square() / (spread * MIN_STD)).sum(-1)
 
     def squared_errors(self, stochastic: Tensor, mixture: Mixture) -> Tensor:
         """Square each error (..., Z) of the mixture's mean: a number's in units, and a class's as a probability."""
         numbers, one_hots = self.split(stochastic)
-        weights = mixture.log_weights.exp().unsqueeze(-1)
-        of_numbers = (numbers - mixture.origin) / mixture.unit - (weights * mixture.means).sum(-2)
+        weights = mixture.log_weights.exp()[..., None, None]
         of_classes = [
-            (one_hot - (weights.unsqueeze(-1) * logits.softmax(-2)).sum(-3)).flatten(-2)
+            (one_hot - (weights * logits.softmax(-2)).sum(-3)).flatten(-2)
             for logits, one_hot in zip(mixture.logits, one_hots, strict=True)
         ]
-        return _joined(of_numbers, of_classes).square()
+        return _joined(mixture.offset(numbers) - mixture.mean, of_classes).square()
 
     def entropy(self, mixture: Mixture) -> Tensor:
         """The entropy (...) at that resolution, if the components do not overlap."""

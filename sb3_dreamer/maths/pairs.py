@@ -27,13 +27,14 @@ def parting(normal: Tensor) -> Tensor:
     return noise
 
 
-def difference_errors(value: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+def difference_errors(value: Tensor, target: Tensor, weight: Tensor, slope: Tensor | float = 1.0) -> Tensor:
     """Score the difference in each pair's values, (steps, 2 * pairs) to (steps, pairs). What they share costs nothing.
 
-    As in the critic's own loss, an error counts for less where the value is far from 0.
+    As in the critic's own loss, an error counts for less where the value is far from 0, at which the critic has
+    that ``slope``.
     """
     (error, other_error), weights, sizes = map(_halves, (value - target, weight, value.detach().abs()))
-    return 0.5 * torch.minimum(*weights) * (error - other_error).square() / (1 + 2 * torch.add(*sizes))
+    return 0.5 * torch.minimum(*weights) * (error - other_error).square() / (slope**2 + 2 * torch.add(*sizes))
 
 
 def as_large_as(errors: Tensor, reference: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:

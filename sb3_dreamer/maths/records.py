@@ -65,6 +65,7 @@ class ImaginationNoise(NamedTuple):
     prior: Tensor  # (H, N, ...)
     masks: Tensor | None = None  # (H, N, M)
     asks_plain_prior: bool = True  # False saves the work where it would dream nothing
+    seeks_novelty: bool = True  # False saves the work where it would earn nothing
 
 
 class Loss(NamedTuple):

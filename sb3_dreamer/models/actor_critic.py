@@ -18,7 +18,7 @@ from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Met
 from sb3_dreamer.maths.returns import Targets, imagined_targets, percentiles, replayed_returns
 from sb3_dreamer.maths.running import if_finite
 from sb3_dreamer.models.blocks.layers import LayerFactory, SparseLinear, Without, frozen
-from sb3_dreamer.models.heads import SCALAR_HEADS
+from sb3_dreamer.models.heads import SCALAR_HEADS, RangedHead
 from sb3_dreamer.models.rssm import RSSM
 from sb3_dreamer.models.world_model import WorldModel
 from sb3_dreamer.spaces.actions import ActionCodec, CompositeActions, DiscreteActions
@@ -30,7 +30,8 @@ _CONTINUOUS: dict[str, Callable[[int], distributions.ActionDistribution]] = {
     "truncated_gaussian": distributions.TruncatedGaussian,
 }
 _WITH_CLASSES = (distributions.Categorical, Mixed)
-_RETURN_RANGE_RATE, _CENTER_RATE, _MEMORY_USE_RATE = 0.01, 0.2, 0.005
+_RETURN_RANGE_RATE, _MEMORY_USE_RATE = 0.01, 0.005
+_CENTER_RATE, _CENTER_PULL = 0.2, 0.005
 
 
 class Rollout(NamedTuple):
@@ -197,7 +198,9 @@ class ActorCritic(nn.Module):
             critic_weight, surplus = critic_weight * with_memory, surplus * with_memory
         if settings.center_values:
             # Following the critic's mean error, and not the mean return, keeps the two from overshooting together.
-            center = if_finite(center + _CENTER_RATE * pool(surplus).mean(), center)
+            # Without the pull they would drift apart for ever, and far from its centre the critic is coarse.
+            step = _CENTER_RATE * pool(surplus).mean() + _CENTER_PULL * (pool(value.detach()).mean() - center)
+            center = if_finite(center + step, center)
 
         credit = targets.credit
         if settings.advantage_lambda < settings.gae_lambda and isinstance(self.distribution, _WITH_CLASSES):
@@ -226,7 +229,8 @@ class ActorCritic(nn.Module):
             return {"critic": Loss(errors)}
         parted = slice(1 - targets.first_state, None)
         values = self.critic.mean(output)[parted]
-        of_pairs = as_large_as(difference_errors(values, targets.returns[parted], weight[parted]), errors, pool)
+        slope = self.critic.slope if isinstance(self.critic, RangedHead) else 1.0
+        of_pairs = as_large_as(difference_errors(values, targets.returns[parted], weight[parted], slope), errors, pool)
         return {"critic": Loss(errors), "paired_critic": Loss(of_pairs, settings.paired_critic_coef)}
 
     def _actor_loss(

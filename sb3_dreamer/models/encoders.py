@@ -24,7 +24,11 @@ class Encoder(nn.Module):
         self.held_groups, self.learned_groups = (
             (codec.discrete_shapes, {}) if is_direct else ({}, codec.discrete_shapes)
         )
-        flat_size = codec.vector_size + sum(map(math.prod, self.learned_groups.values()))
+        moments = sum(moment_count(architecture, channels) for *_, channels in codec.image_shapes.values())
+        has_room = architecture.latent == "mixture" and codec.vector_size + moments < architecture.latent_size
+        self.sensors = codec.vector_size + moments if has_room else 0  # that the embedding begins with, as they are
+        needs_code = architecture.learned_code or not has_room or self.learned_groups or codec.image_shapes
+        flat_size = codec.vector_size + sum(map(math.prod, self.learned_groups.values())) if needs_code else 0
         layers = LayerFactory(architecture)
         self.mlp = layers.hidden(flat_size, architecture.width, architecture.encoder_layers) if flat_size else None
         self.image_shapes = {name: shrunk(architecture, shape) for name, shape in codec.image_shapes.items()}
@@ -33,9 +37,6 @@ class Encoder(nn.Module):
         self.canvases = {name: family.canvas for name, family in families.items()}
         degree, shapes = architecture.image_moments, self.image_shapes
         self.moments = nn.ModuleDict({name: Moments(degree, shape) for name, shape in shapes.items() if degree})
-        moments = sum(moment_count(architecture, channels) for *_, channels in shapes.values())
-        has_room = architecture.latent == "mixture" and codec.vector_size + moments < architecture.latent_size
-        self.sensors = codec.vector_size + moments if has_room else 0  # that the embedding begins with, as they are
         self.size = (self.sensors or moments) + architecture.width * bool(flat_size)
         self.size += sum(family.embedding_size for family in families.values())
         self.size += sum(map(math.prod, self.held_groups.values()))

@@ -20,6 +20,7 @@ from sb3_dreamer.models.blocks.distances import distance_layers
 from sb3_dreamer.models.blocks.layers import LayerFactory
 
 _LARGEST_PULL = 0.25  # of one target on the usual value's output; standardised rewards have a spread of 1
+_SLOPE_PER_ROOT = 1.5
 _PRIOR_ROWS = 300.0  # the rows at which the ridge has weight 1
 
 
@@ -41,6 +42,9 @@ class ScalarHead(nn.Module, ABC):
         """Put :func:`distance_layers` in place of the hidden layers."""
         hidden = distance_layers(LayerFactory(architecture), shrinkage, architecture.width, depth)
         self.mlp = nn.Sequential(*hidden, self.mlp[-1])
+
+    def follow_range(self, width: Tensor) -> None:
+        """Take note of how far apart the usual targets lie."""
 
     def predict(self, features: Tensor) -> Tensor:
         """Give the prediction (...) for ``features``."""
@@ -99,6 +103,30 @@ class SquareHead(GaussianHead):
 
     def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
         return 0.5 * relative_errors(output, targets).square().sum(-1)
+
+
+class RangedHead(GaussianHead):
+    """Predicts y (c + |y|), where c is the root of the targets' range, and is scored as the square head is.
+
+    So it is nearly linear over that range, and errors count alike throughout. The square head spends itself on the
+    targets near 0: an error at 50 counts for 200 times less, though that is where an episode is won or lost.
+    """
+
+    slope: Tensor  # c
+
+    def __init__(self, architecture: Architecture, feature_size: int, depth: int, count: int = 1) -> None:
+        super().__init__(architecture, feature_size, depth, count)
+        self.register_buffer("slope", torch.ones(()))
+
+    def follow_range(self, width: Tensor) -> None:
+        self.slope.copy_((_SLOPE_PER_ROOT * width.clamp(min=0).sqrt()).clamp(min=1))
+
+    def mean(self, output: Tensor) -> Tensor:
+        return (output * (self.slope + output.abs())).squeeze(-1)
+
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        errors = self.mean(output).unsqueeze(-1) - torch.stack(targets, -1)
+        return 0.5 * (errors / (self.slope + 2 * output.detach().abs())).square().sum(-1)
 
 
 class RobustHead(SquareHead):
@@ -160,6 +188,7 @@ SCALAR_HEADS: dict[str, type[GaussianHead | TwoHotHead]] = {
     "gaussian": GaussianHead,
     "symlog": SymlogHead,
     "square": SquareHead,
+    "ranged": RangedHead,
     "robust": RobustHead,
     "twohot": TwoHotHead,
 }

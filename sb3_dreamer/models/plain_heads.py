@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sb3_dreamer.maths.records import Batch
 from sb3_dreamer.maths.transforms import signed_square
 from sb3_dreamer.models.blocks.distances import Gain
 from sb3_dreamer.models.blocks.layers import LayerFactory, SparseLinear
 from sb3_dreamer.models.heads import relative_errors
-from sb3_dreamer.models.new_rows import NewRows
+from sb3_dreamer.models.new_rows import Tally
 
 _WIDTH, _FIRST_SCALE, _BIAS_SPREAD, _LAST_SCALE = 32, 0.25, 0.125, 0.1
 _FIRST_LOGIT = 3.0  # most steps end no episode
@@ -82,7 +81,6 @@ class PlainHeads(nn.Module):
         self.reward = _sparse_network(layers, inputs, reward_cases)
         self.goes_on = _sparse_network(layers, inputs, 1, _FIRST_LOGIT)
         self.reward_blend, self.continue_blend = Blend(), Blend()
-        self.new_rows = NewRows()
 
     def blend(self, step: Tensor, rewards: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor]:
         """Temper the main heads' ``rewards`` (..., cases) and probability of going on (...)."""
@@ -98,9 +96,8 @@ class PlainHeads(nn.Module):
         loss = loss + F.binary_cross_entropy_with_logits(logit, goes_on, reduction="none")
         return loss, signed_square(output.detach().squeeze(-1)), logit.detach().sigmoid()
 
-    def follow(self, rewards: Opinions, endings: Opinions, batch: Batch, pool: Callable[[Tensor], Tensor]) -> None:
+    def follow(self, rewards: Opinions, endings: Opinions, tally: Tally, pool: Callable[[Tensor], Tensor]) -> None:
         """Weigh the heads on the new rows of a batch. ``pool`` joins all ranks' shares of a tensor."""
-        tally = self.new_rows.count(batch, pool)
         self.reward_blend.follow(rewards, tally.weight, tally.kept, pool)
         chance = (endings.plain + endings.main) / 2
         self.continue_blend.follow(endings, tally.weight / (chance * (1 - chance) + _LEAST_VARIANCE), tally.kept, pool)

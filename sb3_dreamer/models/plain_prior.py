@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from sb3_dreamer.maths.mixture import Mixture
-from sb3_dreamer.maths.records import Batch, State
+from sb3_dreamer.maths.records import State
 from sb3_dreamer.maths.running import if_finite
 from sb3_dreamer.models.blocks.layers import LayerFactory, SparseLinear
-from sb3_dreamer.models.new_rows import NewRows
+from sb3_dreamer.models.new_rows import Tally
 from sb3_dreamer.models.rssm import MixtureRSSM
 
 _WIDTH, _DEPTH, _LAST_SCALE = 64, 2, 0.1
@@ -35,17 +35,12 @@ class PlainPrior(nn.Module):
         inputs = self._read + self._latent.size - self._latent.numbers + action_size
         self.network = layers.mlp(inputs, _WIDTH, _DEPTH, self._latent.input_size, scale=_LAST_SCALE)
         self.network[0] = SparseLinear.in_place_of(self.network[0], torch.zeros(inputs))
-        self.new_rows = NewRows()
         self.register_buffer("lead", torch.zeros(self._latent.size))
 
     @property
     def is_chosen(self) -> Tensor:
         """Flag the part (Z,) of z that it dreams."""
         return self.lead > 0
-
-    def may_dream(self) -> bool:
-        """Tell whether it may dream any part. Only a CPU is asked, since the answer would make a GPU wait."""
-        return self.lead.device.type != "cpu" or bool(self.is_chosen.any())
 
     def forward(self, previous: Tensor, action: Tensor, unit: Tensor) -> Mixture:
         """Predict z from the ``previous`` one (..., Z), with its numbers' changes in ``unit`` (V,)."""
@@ -57,6 +52,11 @@ class PlainPrior(nn.Module):
         """Draw its part of z anew, with the ``noise`` that the main prior's z (N, Z) was ``drawn`` with."""
         return self._latent.sample(self(state.stochastic, action, unit), noise).where(self.is_chosen, drawn)
 
+    def score(self, rssm: MixtureRSSM, codes: Tensor, action: Tensor, main: Mixture) -> tuple[Tensor, Tensor]:
+        """Predict each of ``codes`` (T, B, Z) but the first. Give the loss (T - 1, B) and the :meth:`leads`."""
+        own = self(codes[:-1], action[1:], rssm.change_size)
+        return rssm.misfit(codes[1:], own), self.leads(own, main, codes[1:])
+
     def leads(self, own: Mixture, main: Mixture, outcome: Tensor) -> Tensor:
         """Give the constant (..., Z) by which its squared error is the smaller. A variable's classes share one sum."""
         own_errors, main_errors = (self._latent.squared_errors(outcome, each.detach()) for each in (own, main))
@@ -64,9 +64,8 @@ class PlainPrior(nn.Module):
         shared = [each.sum(-2, keepdim=True).expand_as(each).flatten(-2) for each in one_hots]
         return torch.cat([numbers, *shared], -1).clamp(-_LARGEST_LEAD, _LARGEST_LEAD)
 
-    def follow(self, leads: Tensor, batch: Batch, pool: Callable[[Tensor], Tensor]) -> None:
+    def follow(self, leads: Tensor, tally: Tally, pool: Callable[[Tensor], Tensor]) -> None:
         """Add the ``leads`` (T - 1, B, Z) on the new rows of a batch. ``pool`` joins all ranks' shares of a tensor."""
-        tally = self.new_rows.count(batch, pool)
         added = pool(tally.weight[1:].unsqueeze(-1) * (leads - _HANDICAP)).sum((0, 1))
         self.lead.copy_(if_finite(tally.kept.square() * self.lead + added, self.lead))
         self.network[0].get_buffer("shrinkage").copy_(tally.shrinkage(_STANDARD_ERRORS))

@@ -1,5 +1,6 @@
 """The recurrent state-space model: h_t = f(h, z, a), a posterior that reads z from x, and a prior that predicts it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -189,10 +190,11 @@ class MixtureRSSM(RSSM):
     changes_seen: Tensor
 
     def __init__(self, architecture: Architecture, embedding: Embedding, action_size: int) -> None:
-        self.latent = MixtureLatent(architecture.latent_size, architecture.latent_components, embedding.groups)
-        self.sensors, numbers = embedding.sensors, self.latent.numbers
-        classes = self.latent.size - numbers
-        self._embedding_parts = [self.sensors, embedding.size - self.sensors - classes, classes]
+        self.sensors, classes = embedding.sensors, sum(map(math.prod, embedding.groups))
+        learned = embedding.size - self.sensors - classes
+        self._embedding_parts = [self.sensors, learned, classes]
+        numbers = self.sensors if self.sensors and not learned else architecture.latent_size
+        self.latent = MixtureLatent(numbers, architecture.latent_components, embedding.groups)
         self._keeps_action, self._fits_mean = architecture.step_features, architecture.fit_prior_mean
         self._keeps_change = architecture.latent_velocity or architecture.step_features
         beside_cell = self.latent.size * self._keeps_change + action_size * self._keeps_action
@@ -203,7 +205,7 @@ class MixtureRSSM(RSSM):
         inputs = self.feature_size - len(self.for_outcomes) + action_size
         self.prior_net = layers.mlp(inputs, width, architecture.prior_layers, self.latent.input_size, scale=0.1)
         # Beside sensors the code starts small, or the heads would learn rewards by heart from its random numbers.
-        learned, scale = self._embedding_parts[1], 0.1 if self.sensors else 1.0
+        scale = 0.1 if self.sensors else 1.0
         self.posterior_net = layers.linear(learned, numbers - self.sensors, scale=scale) if learned else None
         self.linear_path = None
         if architecture.linear_dynamics:  # the hidden layers' norms make a plain linear law hard for them to fit
@@ -230,25 +232,13 @@ class MixtureRSSM(RSSM):
         return self._state(memory, state.stochastic, action, self._code(embedding), keep)
 
     def imagine_step(
-        self,
-        state: State,
-        action: Tensor,
-        noise: Tensor | None,
-        encoder: nn.Module | None = None,
-        revise: Callable[..., Tensor] | None = None,
+        self, state: State, action: Tensor, noise: Tensor | None, revise: Callable[..., Tensor] | None = None
     ) -> State:
-        """Given the ``encoder`` of the sensors, the learned code is worked out from the predicted ones, and not drawn.
-
-        A drawn code soon disagrees with them. No real state corrects what the critic makes of that, so the actor
-        learns to seek it. ``revise`` is a second opinion on the draw, as in plain_prior.py.
-        """
+        """``revise`` is a second opinion on the draw, as in plain_prior.py."""
         memory = self.cell(*self._of_cell(state), self.cell.embed_action(action))
         code = self.latent.sample(self.prior(memory, state, action), noise)
         if revise is not None:
             code = revise(code, state, action, self.change_size, noise)
-        if encoder is not None:
-            sensors, _, one_hots = code.tensor_split([self.sensors, self.latent.numbers], -1)
-            code = self._joined(sensors, encoder(sensors), one_hots)
         return self._state(memory, state.stochastic, action, code)
 
     def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
@@ -262,7 +252,9 @@ class MixtureRSSM(RSSM):
         prior, follows = self.prior(memory[1:], State(*(part[:-1] for part in states)), action[1:]), ~is_first[1:]
         fixed_prior = prior.detach()
         kl_prior = follows * self.misfit(codes[1:].detach(), prior)
-        kl_posterior = follows * self.misfit(codes[1:], fixed_prior)
+        kl_posterior = (
+            kl_prior.detach() if self.posterior_net is None else follows * self.misfit(codes[1:], fixed_prior)
+        )
         # Without this noise the codes would shrink until any prediction of them was right.
         to_decode = self.decodable(states._replace(stochastic=latent.blurred(codes, noise)))
         metrics = {"prior_entropy": latent.entropy(fixed_prior)}
@@ -313,11 +305,9 @@ class MixtureRSSM(RSSM):
         return State(torch.cat([memory, *(part if keep is None else part.where(keep, 0) for part in step)], -1), code)
 
     def _code(self, embedding: Tensor) -> Tensor:
-        return self._joined(*embedding.float().split(self._embedding_parts, -1))
-
-    def _joined(self, sensors: Tensor, encoded: Tensor, one_hots: Tensor) -> Tensor:
-        if self.posterior_net is None:  # the observation is all discrete
-            return F.pad(one_hots, (self.latent.numbers, 0))
+        if self.posterior_net is None:  # where the observation is all discrete, the numbers are 0
+            return F.pad(embedding.float(), (self.latent.size - embedding.shape[-1], 0))
+        sensors, encoded, one_hots = embedding.float().split(self._embedding_parts, -1)
         parts = sensors, self.posterior_net(encoded).float(), one_hots
         return torch.cat([part for part in parts if part.shape[-1]], -1)
 

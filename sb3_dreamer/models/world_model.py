@@ -14,6 +14,7 @@ from sb3_dreamer.models.blocks.layers import LayerFactory
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead, capped_loss
+from sb3_dreamer.models.new_rows import NewRows
 from sb3_dreamer.models.plain_heads import Opinions, PlainHeads
 from sb3_dreamer.models.plain_prior import PlainPrior
 from sb3_dreamer.models.preprocessor import Preprocessor
@@ -53,9 +54,6 @@ class WorldModel(nn.Module):
         self.encoder: Encoder | ExtractorEncoder = encoder(architecture, codec)
         embedding = Embedding(self.encoder.size, self.encoder.sensors, tuple(self.encoder.held_groups.values()))
         self.rssm: RSSM = RSSMS[architecture.latent](architecture, embedding, action_size)
-        # Only where the code is learned from nothing but what a dream predicts.
-        self._recodes = architecture.recode_dreams and bool(self.encoder.sensors)
-        self._recodes &= not (codec.image_shapes or self.encoder.learned_groups)
         features = self.rssm.feature_size
         self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
         self._reward_cases = 1 + architecture.terminal_rewards  # if the episode goes on, and if it terminates
@@ -78,6 +76,7 @@ class WorldModel(nn.Module):
         self.plain_prior = None
         if architecture.plain_prior and isinstance(self.rssm, MixtureRSSM):
             self.plain_prior = PlainPrior(LayerFactory(architecture), self.rssm, action_size)
+        self.new_rows = NewRows() if self.plain_heads or self.plain_prior else None
 
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
@@ -88,11 +87,9 @@ class WorldModel(nn.Module):
 
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None, asks_plain_prior: bool = True) -> State:
         """Advance (N, ...) states with no observation."""
-        if not isinstance(self.rssm, MixtureRSSM):
-            return self.rssm.imagine_step(state, action, noise)
-        encoder = self.encoder.get_submodule("mlp") if self._recodes else None
-        revise = self.plain_prior.revise if self.plain_prior is not None and asks_plain_prior else None
-        return self.rssm.imagine_step(state, action, noise, encoder, revise)
+        if asks_plain_prior and self.plain_prior is not None and isinstance(self.rssm, MixtureRSSM):
+            return self.rssm.imagine_step(state, action, noise, self.plain_prior.revise)
+        return self.rssm.imagine_step(state, action, noise)
 
     def decode(self, state: State) -> Observation:
         """Predict the observation in the units that :meth:`observe` takes, with logits for its discrete entries."""
@@ -147,10 +144,8 @@ class WorldModel(nn.Module):
             metrics |= dict(reward_head_share=plain.reward_blend.share, continue_head_share=plain.continue_blend.share)
         leads = None
         if (second := self.plain_prior) is not None and isinstance(rssm, MixtureRSSM) and filtered.prior is not None:
-            codes = filtered.states.stochastic.detach()
-            prior = second(codes[:-1], batch.action[1:], rssm.change_size)
-            losses["plain_prior"] = Loss(rssm.misfit(codes[1:], prior) * ~batch.is_first[1:], settings.kl_prior_coef)
-            leads = second.leads(prior, filtered.prior, codes[1:])
+            loss, leads = second.score(rssm, filtered.states.stochastic.detach(), batch.action, filtered.prior)
+            losses["plain_prior"] = Loss(loss * ~batch.is_first[1:], settings.kl_prior_coef)
             metrics["plain_prior_share"] = second.is_chosen.float()
         replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, opinions, leads)
         return replayed, losses, metrics
@@ -158,10 +153,12 @@ class WorldModel(nn.Module):
     def follow(self, replayed: Replayed, pool: Callable[[Tensor], Tensor]) -> None:
         """Move the running statistics towards those of a batch. ``pool`` joins all ranks' shares of a tensor."""
         self.rssm.follow_changes(replayed.states, replayed.batch.is_first, pool)
-        if self.plain_heads is not None and replayed.opinions is not None:
-            self.plain_heads.follow(*replayed.opinions, replayed.batch, pool)
-        if self.plain_prior is not None and replayed.leads is not None:
-            self.plain_prior.follow(replayed.leads, replayed.batch, pool)
+        if self.new_rows is not None:
+            tally = self.new_rows.count(replayed.batch, pool)
+            if self.plain_heads is not None and replayed.opinions is not None:
+                self.plain_heads.follow(*replayed.opinions, tally, pool)
+            if self.plain_prior is not None and replayed.leads is not None:
+                self.plain_prior.follow(replayed.leads, tally, pool)
         moments = self.encoder.moments.items() if isinstance(self.encoder, Encoder) else ()
         for name, follower in (*self.preprocessor.pictures.items(), *moments):
             follower.follow(replayed.batch.observation[name], pool)

@@ -42,9 +42,11 @@ class FastPath:
     def update(self, function: Function, updates_so_far: int, *arguments: Any) -> Any:
         """Run one update in its fastest form."""
         self._plain_updates_left = max(self._plain_updates_left - 1, 0)
-        if updates_so_far < self._waits or self._plain_updates_left:
-            return function(*arguments)
-        return self._capture("update", function)(*arguments)
+        return self.for_updates("update", function, updates_so_far)(*arguments)
+
+    def for_updates(self, name: str, function: Function, updates_so_far: int) -> Function:
+        """Give the fastest form of the function called ``name``, which depends on the same settings as the update."""
+        return function if updates_so_far < self._waits or self._plain_updates_left else self._capture(name, function)
 
     def acting(self, updates_so_far: int) -> ActingFunction | None:
         """Give a faster form of the policy's ``act``, if there is one yet."""
@@ -52,8 +54,9 @@ class FastPath:
 
     def forget_update(self) -> None:
         """Drop a captured update, whose settings have changed. They may go on changing, so wait before the next."""
-        if self.captured.pop("update", None) is not None or self._plain_updates_left:
+        if "update" in self.captured or self._plain_updates_left:
             self._plain_updates_left = self._waits
+        self.captured = {name: each for name, each in self.captured.items() if name == "act"}
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Run layers in the chosen precision."""

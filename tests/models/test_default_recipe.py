@@ -86,7 +86,7 @@ def test_only_the_reward_and_the_ending_read_the_last_change_and_action():
     def unread(network):
         return (torch.autograd.grad(network(features).sum(), features)[0] == 0).nonzero().flatten().tolist()
 
-    assert unread(agent.actor) == unread(agent.critic) == list(range(32, 32 + 8 + 1))
+    assert unread(agent.actor) == unread(agent.critic) == list(range(32, 32 + 4 + 1))
     assert unread(model.reward_head) == unread(model.continue_head) == []
 
 
@@ -146,20 +146,20 @@ def test_the_linear_path_adds_a_linear_law_to_every_future():
     assert_close(rssm.imagine_step(state, action, noise).stochastic, expected)
 
 
-@pytest.mark.parametrize("recodes", [False, True])
+@pytest.mark.parametrize("has_code", [False, True])
 @pytest.mark.parametrize("space", [Box(-1, 1, (3,)), Dict(place=Box(-1, 1, (3,)), kind=Discrete(3))])
-def test_a_dreamt_state_is_the_one_that_seeing_the_dreamt_observation_would_give(space, recodes):
-    policy = tiny(env=AnySpaces(space, Box(-1, 1, (1,))), policy_kwargs=dict(recode_dreams=recodes)).policy
+def test_a_dreamt_state_is_the_one_that_seeing_the_dreamt_observation_would_give(space, has_code):
+    policy = tiny(env=AnySpaces(space, Box(-1, 1, (1,))), policy_kwargs=dict(learned_code=has_code)).policy
     perturb(policy)
     model, rssm, action = policy.world_model, policy.world_model.rssm, torch.randn(5, 1)
     state = model.imagine_step(rssm.initial(5, "cpu"), action, None)
     dreamt = model.imagine_step(state, action, rssm.latent.noise((5,), "cpu", None))
     seen = rssm.observe_step(state, model.encoder(model.decoder(dreamt)), action, torch.zeros(5, dtype=bool), None)
-    assert torch.allclose(dreamt.features, seen.features, atol=1e-5) == recodes
+    assert torch.allclose(dreamt.features, seen.features, atol=1e-5) != has_code
 
 
 def test_the_state_holds_the_sensors_and_their_last_change_and_the_action_within_an_episode():
-    learner, batch, noise = with_batch(policy_kwargs=dict(latent_velocity=True))
+    learner, batch, noise = with_batch(policy_kwargs=dict(latent_velocity=True, learned_code=True))
     rssm = learner.policy.world_model.rssm
     rssm.change_size.fill_(0.5)
     replayed = learner.evaluate(batch, noise).results["world_model"]
@@ -179,7 +179,8 @@ def test_the_state_holds_the_sensors_and_their_last_change_and_the_action_within
 
 
 def test_the_unit_of_a_change_is_its_root_mean_square():
-    rssm, steps = tiny().policy.world_model.rssm, torch.tensor([0.0, 3, -1, 50]).view(4, 1, 1).expand(4, 1, 8)
+    rssm = tiny(policy_kwargs=dict(learned_code=True)).policy.world_model.rssm
+    steps = torch.tensor([0.0, 3, -1, 50]).view(4, 1, 1).expand(4, 1, 8)
     rssm.follow_changes(State(None, steps), torch.tensor([[True], [False], [False], [True]]), lambda shares: shares)
     assert rssm.change_size.tolist() == pytest.approx([(25 / 3) ** 0.5] * 4 + [1] * 4)
 
@@ -239,6 +240,45 @@ def test_the_values_center_rises_to_the_true_value_and_does_not_pass_it():
     assert agent.value(rollout.features, settings).detach() == pytest.approx(30 * ones, abs=0.1)
 
 
+def test_a_center_far_from_the_values_comes_back_although_the_critic_has_no_error():
+    learner, batch, noise = with_batch(gamma=0.9, policy_kwargs=dict(head_output_scale=0))
+    agent, settings = learner.policy.actor_critic, learner.settings.behavior
+    rollout = learner.evaluate(batch, noise).results["behavior"].rollout
+    ones = torch.ones(rollout.features.shape[:2])
+    agent.slow_critic.mlp[-1].bias.data.fill_(5)  # 5 (1 + 5) = 30, which is the true value
+    assert agent.losses(rollout, 3 * ones, 0.9 * ones, ones[0], settings)[0].center == pytest.approx(0.15, abs=1e-4)
+
+
+def test_the_critic_weighs_errors_alike_over_the_range_of_its_returns():
+    critic = tiny().policy.actor_critic.critic
+    critic.follow_range(torch.tensor(100.0))
+    output = torch.tensor([[0.0], [-3.0]])
+    assert critic.mean(output).tolist() == [0, -3 * (15 + 3)]
+    assert critic.loss(output, critic.mean(output) + 1).tolist() == pytest.approx([0.5 / 15**2, 0.5 / 21**2])
+    critic.follow_range(torch.tensor(0.01))
+    assert critic.mean(output).tolist() == [0, -3 * (1 + 3)]
+
+
+@pytest.mark.parametrize(("runs_away", "slope"), [(0, 30), (1, 1)])
+def test_both_critics_follow_the_range_unless_costs_run_away(runs_away, slope):
+    learner, batch, noise = with_batch()
+    agent = learner.policy.actor_critic
+    agent.return_range.copy_(torch.tensor([-100.0, 300.0]))
+    learner.policy.world_model.preprocessor.rewards.runs_away.fill_(runs_away)
+    learner.update(batch, noise)
+    assert agent.critic.slope == agent.slow_critic.slope == pytest.approx(slope, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("space", "size"),
+    [(Box(-1, 1, (3,)), 3), (Dict(a=Box(-1, 1, (3,)), b=Discrete(4)), 3 + 4), (Box(-1, 1, (9,)), 8)],
+)
+def test_a_code_is_learned_only_if_the_latent_cannot_hold_the_observation(space, size):
+    model = tiny(env=AnySpaces(space, Box(-1, 1, (1,)))).policy.world_model
+    assert model.rssm.latent.size == size
+    assert bool(list(model.encoder.parameters())) == (size == 8)
+
+
 @pytest.mark.parametrize(("objective", "slope"), [("first_return", 3 - 4), ("all_returns", (3 - 4 + 3 + 3) / 3)])
 def test_the_actor_weighs_what_an_action_costs_as_much_as_what_it_gains(objective, slope):
     learner, batch, noise = with_batch(gamma=1, gae_lambda=1, actor_objective=objective)
@@ -280,15 +320,15 @@ def test_only_a_single_action_loses_the_gradient_beyond_its_bounds(size, distrib
     ("observations", "actions", "expected"),
     [
         (Box(-1, 1, (16,)), 1, (3e-3, 3e-4, True, False)),
-        (Box(-1, 1, (17,)), 2, (3e-3, 3e-3, True, True)),
-        (Box(-1, 1, (121,)), 2, (1e-3, 3e-3, False, False)),
-        (Box(0, 255, (32, 32, 3), np.uint8), 2, (1e-3, 3e-3, False, False)),
+        (Box(-1, 1, (17,)), 2, (3e-3, 3e-3, True, False)),
+        (Box(-1, 1, (121,)), 2, (1e-3, 3e-3, False, True)),
+        (Box(0, 255, (32, 32, 3), np.uint8), 2, (1e-3, 3e-3, False, True)),
     ],
 )
 def test_the_rate_the_entropy_and_the_models_parts_follow_the_spaces(observations, actions, expected):
     model = Dreamer("MlpPolicy", AnySpaces(observations, Box(-1, 1, (actions,))), buffer_size=1000)
     parts = model.policy_kwargs
-    assert (model.learning_rate, model.ent_coef, parts["fit_prior_mean"], parts["recode_dreams"]) == expected
+    assert (model.learning_rate, model.ent_coef, parts["fit_prior_mean"], parts["learned_code"]) == expected
 
 
 @pytest.mark.parametrize(

@@ -57,10 +57,10 @@ def test_their_loss_trains_nothing_else():
 
 def test_each_row_is_counted_about_once_and_more_rows_weaken_the_penalty():
     model = tiny(learning_starts=700, compile=False).learn(700)
-    heads = model.policy.world_model.plain_heads
+    heads, rows = model.policy.world_model.plain_heads, model.policy.world_model.new_rows.rows
     model.train(200)
-    assert 500 < heads.new_rows.rows < 800  # the queue's windows skip one row in 7, and others may show it first
-    expected = 1.5 / (1.5**2 + heads.new_rows.rows / 24).sqrt()
+    assert 500 < rows < 800  # the queue's windows skip one row in 7, and others may show it first
+    expected = 1.5 / (1.5**2 + rows / 24).sqrt()
     for network in (heads.reward, heads.goes_on):
         assert_close(network[0].shrinkage, expected.expand(network[0].in_features))
 

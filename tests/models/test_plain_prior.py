@@ -83,8 +83,9 @@ def test_only_new_rows_that_follow_a_step_are_evidence_and_a_tie_goes_to_the_mai
     prior, nowhere = learner.policy.world_model.plain_prior, torch.zeros_like(batch.is_first)
     is_new, is_first, leads = nowhere.clone(), nowhere.clone(), torch.full((5, 4, len(prior.lead)), -3.0)
     is_new[2, :2], is_first[2, 1], leads[1, 0, :2] = True, True, torch.tensor([0.1, 0.0])
+    new_rows = learner.policy.world_model.new_rows
     for update in range(1, 52):
-        prior.follow(leads, batch._replace(is_new=is_new, is_first=is_first), lambda x: x)
+        prior.follow(leads, new_rows.count(batch._replace(is_new=is_new, is_first=is_first), lambda x: x), lambda x: x)
         assert prior.lead.any() == (update > 50)
     assert prior.lead[:3].tolist() == pytest.approx([0.098, -0.002, -3.002])
 
