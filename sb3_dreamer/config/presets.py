@@ -265,7 +265,7 @@ _FOR_PICTURES: dict[str, Any] = dict(
 
 
 def _fitted(preset: Preset, task: Task) -> Preset:
-    """Give the latent room for every sensor and a learned code beside them, or for a code alone if there are many."""
+    """Give the latent room for every sensor and any learned code, or for a code alone if there are many sensors."""
     sensors, code_size = task.numbers + _MOMENTS_PER_CHANNEL * task.image_channels, 5
     is_direct = sensors + task.discrete_variables <= _MOST_DIRECT_SENSORS
     if is_direct and task.classes <= _MOST_DIRECT_CLASSES:

@@ -170,15 +170,8 @@ class BehaviorLearning(Component):
         return Terms(self._prefixed(losses), self._prefixed(metrics), Imagined(noise.starts, rollout, returns))
 
     def after_step(self, result: Imagined, settings: Settings) -> None:
-        self._agent.return_range.copy_(result.returns.running_range)
-        (low, high), rewards = result.returns.running_range, self._model.preprocessor.rewards
-        center, width = result.returns.center, high - low
-        if rewards is not None:  # runaway states would make the critic coarse at the ones that matter
-            center, width = (each.where(rewards.runs_away == 0, 0) for each in (center, width))
-        self._agent.value_center.copy_(center)
-        for critic in (self._agent.critic, self._agent.slow_critic):
-            critic.follow_range(width)
-        self._agent.memory_use.copy_(result.returns.memory_use)
+        rewards = self._model.preprocessor.rewards
+        self._agent.follow(result.returns, None if rewards is None else rewards.runs_away)
         self._agent.update_slow_critic(settings.behavior)
 
     def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward, noise: ImaginationNoise) -> Tensor:

@@ -12,9 +12,9 @@ def symlog(x: Tensor) -> Tensor:
     return x.sign() * x.abs().log1p()
 
 
-def signed_square(x: Tensor) -> Tensor:
-    """x (1 + |x|)."""
-    return x * (1 + x.abs())
+def signed_square(x: Tensor, slope: Tensor | float = 1.0) -> Tensor:
+    """x (slope + |x|), which is linear near 0 and quadratic far from it."""
+    return x * (slope + x.abs())
 
 
 def symexp(x: Tensor) -> Tensor:

@@ -267,6 +267,17 @@ class ActorCritic(nn.Module):
         )
         return ~batch.is_last[:-1] * self.critic_errors(features[:-1], returns, settings)
 
+    def follow(self, returns: Returns, runs_away: Tensor | None) -> None:
+        """Keep what an update found. ``runs_away`` is 1 if costs explode, as learning/runaway.py describes."""
+        self.return_range.copy_(returns.running_range)
+        self.memory_use.copy_(returns.memory_use)
+        center, width = returns.center, returns.running_range[1] - returns.running_range[0]
+        if runs_away is not None:  # such states would make the critic coarse at the ones that matter
+            center, width = (each.where(runs_away == 0, 0) for each in (center, width))
+        self.value_center.copy_(center)
+        for critic in (self.critic, self.slow_critic):
+            critic.follow_range(width)
+
     @torch.no_grad()
     def update_slow_critic(self, settings: BehaviorSettings) -> None:
         """Move the slow critic a share ``tau`` towards the critic, at the first update and then at each interval."""

@@ -79,9 +79,9 @@ class SymlogHead(GaussianHead):
         return super().loss(output, *map(symlog, targets))
 
 
-def relative_errors(output: Tensor, targets: Sequence[Tensor]) -> Tensor:
-    """Give the errors (..., targets) of ``signed_square(output)``, divided by its slope."""
-    return (signed_square(output) - torch.stack(list(targets), -1)) / (1 + 2 * output.detach().abs())
+def relative_errors(output: Tensor, targets: Sequence[Tensor], slope: Tensor | float = 1.0) -> Tensor:
+    """Give the errors (..., targets) of ``signed_square(output, slope)``, divided by its slope."""
+    return (signed_square(output, slope) - torch.stack(list(targets), -1)) / (slope + 2 * output.detach().abs())
 
 
 def capped_loss(errors: Tensor) -> Tensor:
@@ -98,35 +98,32 @@ class SquareHead(GaussianHead):
     seen, and the actor then seeks those out.
     """
 
-    def mean(self, output: Tensor) -> Tensor:
-        return signed_square(output).squeeze(-1)
-
-    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
-        return 0.5 * relative_errors(output, targets).square().sum(-1)
-
-
-class RangedHead(GaussianHead):
-    """Predicts y (c + |y|), where c is the root of the targets' range, and is scored as the square head is.
-
-    So it is nearly linear over that range, and errors count alike throughout. The square head spends itself on the
-    targets near 0: an error at 50 counts for 200 times less, though that is where an episode is won or lost.
-    """
-
-    slope: Tensor  # c
+    slope: Tensor  # at an output of 0
 
     def __init__(self, architecture: Architecture, feature_size: int, depth: int, count: int = 1) -> None:
         super().__init__(architecture, feature_size, depth, count)
-        self.register_buffer("slope", torch.ones(()))
+        self.register_buffer("slope", torch.ones(()), persistent=False)
+
+    def mean(self, output: Tensor) -> Tensor:
+        return signed_square(output, self.slope).squeeze(-1)
+
+    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
+        return 0.5 * relative_errors(output, targets, self.slope).square().sum(-1)
+
+
+class RangedHead(SquareHead):
+    """Predicts y (c + |y|), with a c that grows as the root of the targets' range.
+
+    So it is nearly linear over that range, and errors count alike throughout. With c = 1, an error at 50 counts for
+    200 times less than one at 0, though that may be where an episode is won or lost.
+    """
+
+    def __init__(self, architecture: Architecture, feature_size: int, depth: int, count: int = 1) -> None:
+        super().__init__(architecture, feature_size, depth, count)
+        self.register_buffer("slope", self.slope)  # to be saved
 
     def follow_range(self, width: Tensor) -> None:
         self.slope.copy_((_SLOPE_PER_ROOT * width.clamp(min=0).sqrt()).clamp(min=1))
-
-    def mean(self, output: Tensor) -> Tensor:
-        return (output * (self.slope + output.abs())).squeeze(-1)
-
-    def loss(self, output: Tensor, *targets: Tensor) -> Tensor:
-        errors = self.mean(output).unsqueeze(-1) - torch.stack(targets, -1)
-        return 0.5 * (errors / (self.slope + 2 * output.detach().abs())).square().sum(-1)
 
 
 class RobustHead(SquareHead):

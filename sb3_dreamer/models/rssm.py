@@ -175,7 +175,7 @@ class MixtureRSSM(RSSM):
     """The recipes' model. z stands for the present observation alone, and h for all that came before it.
 
     So z is as good at an episode's first step as at any other. If the embedding begins with ``sensors``, z does too:
-    no learned code is as exact as they are, or stays the same as the weights change. The rest of z is learned,
+    no learned code is as exact as they are, or stays the same as the weights change. Any rest of z is learned,
     but for any one-hots that the embedding ends with. In place of their change, h holds their last value.
 
     With ``latent_velocity``, h ends with the last change of z. A picture shows no speeds, and a cell is slow to learn
