@@ -146,7 +146,7 @@ def test_a_capture_that_fails_midway_warns_once_and_leaves_the_weights_untouched
     def run():
         model = tiny()
         model._trainer.learner.fast_path.captured["act"] = model.policy.act
-        model.policy.world_model.encoder.mlp[0].weight.register_hook(refuse_capture)
+        model.policy.world_model.rssm.prior_net[0].weight.register_hook(refuse_capture)
         return weights(model.learn(50))
 
     def refuse_capture(_):
