@@ -79,6 +79,7 @@ class Architecture(Checked):
     normalize_observations: bool = False
     normalize_rewards: bool = False
     watch_effort: bool = False
+    watch_deadline: bool = False
     pad_classes: bool = False
     action_masking: bool = False
     features_extractor_class: ModuleClass = None

@@ -314,6 +314,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         normalize_observations=True,
         normalize_rewards=True,
         watch_effort=True,
+        watch_deadline=True,
         reward_head="robust",
         terminal_rewards=True,
         step_features=True,

@@ -99,7 +99,10 @@ class _Trial:
         self._lasts = rows.cumsum() - 1
         self._firsts = self._lasts - rows + 1
         self._steps_left = self._lasts.repeat(rows) - np.arange(rows.sum())
-        self._terminates = np.repeat([each.terminated for each in episodes], rows)  # the row's episode does
+        terminated = np.array([each.terminated for each in episodes])
+        if (deadline := model.policy.world_model.deadline) is not None:
+            terminated |= deadline.is_met({key: values[self._lasts] for key, values in self._observations.items()})
+        self._terminates = terminated.repeat(rows)  # the row's episode does
         self._states = self._observe()
 
     def report(self, batches: int) -> WorldModelReport:

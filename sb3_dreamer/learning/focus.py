@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sb3_dreamer.config.settings import Settings
-from sb3_dreamer.learning.statistics import scaled_rewards
+from sb3_dreamer.learning.survey.statistics import scaled_rewards
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 from sb3_dreamer.replay.normalization import Normalization
@@ -85,7 +85,7 @@ def promising_windows(
 def near_windows(replay: SequenceReplayBuffer, count: int, scaled: Callable[[np.ndarray], np.ndarray]) -> Windows:
     """Choose windows, with a weight that falls as the square of the cost before them once that is large.
 
-    Where costs run away (see runaway.py), the networks would otherwise spend themselves on the far states.
+    Where costs run away (see survey/runaway.py), the networks would otherwise spend themselves on the far states.
 
     :param scaled: Turns replay's rewards into the networks' units
     """

@@ -11,12 +11,14 @@ from torch import Tensor
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.errors import DreamerError
 from sb3_dreamer.learning.components import components_of
-from sb3_dreamer.learning.effort import judge_effort
 from sb3_dreamer.learning.focus import chooser
 from sb3_dreamer.learning.objective import Evaluation, Noise, Objective
 from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
-from sb3_dreamer.learning.statistics import REFIT_INTERVAL, refit
+from sb3_dreamer.learning.survey.deadline import at_deadline, find_deadline, with_deadline
+from sb3_dreamer.learning.survey.effort import judge_effort
+from sb3_dreamer.learning.survey.statistics import refit
+from sb3_dreamer.learning.survey.steps import latest_steps
 from sb3_dreamer.maths.records import Batch, Metrics
 from sb3_dreamer.models.user_modules import in_training_mode
 from sb3_dreamer.policies import DreamerPolicy
@@ -28,6 +30,8 @@ from sb3_dreamer.runtime.fast_path import FastPath
 from sb3_dreamer.runtime.randomness import as_global_torch_generator
 from sb3_dreamer.runtime.stopwatch import Stopwatch
 from sb3_dreamer.spaces.transfer import to_device
+
+SURVEY_INTERVAL = 20  # updates
 
 _MOST_SKIPPED_IN_A_ROW = 50  # more than float16 needs to find its loss scale
 
@@ -123,7 +127,6 @@ class Learner:
         self._follow_weights()
         rates, earlier = request.rates, self.optimizers.updates
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
-        preprocessor, transform = self.policy.world_model.preprocessor, self.settings.world_model.reward_transform
         count, choose = request.batch_size // self._ranks.size, self._chooser(replay, request, earlier)
         unwritten, done = None, 0
         while done < request.updates and not should_stop():
@@ -132,16 +135,10 @@ class Learner:
                 first_new = replay.first_new_rows()
                 windows = choose(count)
                 is_new = to_device(windows.rows >= first_new[windows.streams], replay.device)
-                if (earlier + done) % REFIT_INTERVAL == 0:
-                    refit(preprocessor, replay, request.normalization, transform, self._ranks, bool(request.hindsight))
+                if (earlier + done) % SURVEY_INTERVAL == 0:
+                    self._survey(replay, request)
                     choose = self._chooser(replay, request, earlier + done)
-                    if preprocessor.rewards is not None:  # hindsight finds goals that the stored rewards do not show
-                        may_seek = self.settings.behavior.novelty_coef > 0 and request.hindsight is None
-                        judge_effort(preprocessor.rewards, replay, self._ranks, may_seek)
-                if request.hindsight is None:
-                    batch = replay.read(windows, request.normalization)
-                else:
-                    batch, windows = request.hindsight.read(replay, windows, request.normalization)
+                batch, windows = self._batch(replay, windows, request)
                 batch = batch._replace(is_new=is_new)
                 noise = self.draw_noise(batch, request.generator, request.explores)
             if unwritten is not None:
@@ -157,6 +154,29 @@ class Learner:
         log = self._read(metrics) | {f"{name}_learning_rate": rates[name] for name in ("actor", "critic")}
         log = {f"train/{name}": value for name, value in {**log, "learning_rate": rates["world_model"]}.items()}
         return UpdateResult(done, request.updates - done, done * request.batch_size * replay.batch_length, log)
+
+    def _survey(self, replay: SequenceReplayBuffer, request: UpdateRequest) -> None:
+        """Bring what the model knows of the env as a whole up to date."""
+        model, steps, changes_goals = self.policy.world_model, latest_steps(replay), request.hindsight is not None
+        if model.deadline is not None:
+            find_deadline(model.deadline, replay, steps, self._ranks)
+            steps = with_deadline(model.deadline, replay, steps)
+        transform = self.settings.world_model.reward_transform
+        refit(model.preprocessor, replay, steps, request.normalization, transform, self._ranks, changes_goals)
+        if (rewards := model.preprocessor.rewards) is not None:  # hindsight finds goals that the rewards do not show
+            may_seek = self.settings.behavior.novelty_coef > 0 and not changes_goals
+            judge_effort(rewards, replay, steps, self._ranks, may_seek)
+
+    def _batch(self, replay: SequenceReplayBuffer, windows: Windows, request: UpdateRequest) -> tuple[Batch, Windows]:
+        """Read ``windows``. Also give those whose latents are to be written back."""
+        if request.hindsight is None:
+            batch, to_write = replay.read(windows, request.normalization), windows
+        else:
+            batch, to_write = request.hindsight.read(replay, windows, request.normalization)
+        if (deadline := self.policy.world_model.deadline) is not None:
+            is_due = to_device(at_deadline(deadline, replay, *windows), replay.device)
+            batch = batch._replace(is_terminal=batch.is_terminal | is_due)
+        return batch, to_write
 
     def _chooser(self, replay: SequenceReplayBuffer, request: UpdateRequest, updates: int) -> Callable[[int], Windows]:
         speed_up = partial(self.fast_path.for_updates, "focus", updates_so_far=updates)

@@ -268,7 +268,7 @@ class ActorCritic(nn.Module):
         return ~batch.is_last[:-1] * self.critic_errors(features[:-1], returns, settings)
 
     def follow(self, returns: Returns, runs_away: Tensor | None) -> None:
-        """Keep what an update found. ``runs_away`` is 1 if costs explode, as learning/runaway.py describes."""
+        """Keep what an update found. ``runs_away`` is 1 if costs explode, as learning/survey/runaway.py describes."""
         self.return_range.copy_(returns.running_range)
         self.memory_use.copy_(returns.memory_use)
         center, width = returns.center, returns.running_range[1] - returns.running_range[0]

@@ -19,7 +19,7 @@ _LARGEST_TANH = 0.999  # nearer to 1, the inverse would only magnify the reward 
 class Standardizer(nn.Module):
     """(x - center) / scale, in float64 so that a small variation survives a large offset.
 
-    learning/statistics.py fits it. A scale of 0 means that there is nothing to scale by yet, and acts as 1.
+    learning/survey/statistics.py fits it. A scale of 0 means that there is nothing to scale by yet, and acts as 1.
     """
 
     center: Tensor
@@ -48,8 +48,10 @@ class RewardStandardizer(Standardizer):
     """Also knows how episodes end, since a shift of the reward is harmless only if the agent cannot end one early."""
 
     terminal_step: Tensor  # the step at which episodes terminate: 0 if none has, and -1 if that varies
-    runs_away: Tensor  # 1 once costs have been seen to explode, as learning/runaway.py describes
-    effort_verdict: Tensor  # whether rewards only charge for effort (learning/effort.py): 1, -1, or 0 until judged
+    runs_away: Tensor  # 1 once costs have been seen to explode, as learning/survey/runaway.py describes
+    effort_verdict: (
+        Tensor  # whether rewards only charge for effort (learning/survey/effort.py): 1, -1, or 0 until judged
+    )
 
     def __init__(self, watches_effort: bool) -> None:
         super().__init__(())

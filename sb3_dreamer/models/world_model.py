@@ -11,6 +11,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import WorldModelSettings
 from sb3_dreamer.maths.records import Batch, Loss, Losses, Metrics, Observation, State
 from sb3_dreamer.models.blocks.layers import LayerFactory
+from sb3_dreamer.models.deadline import Deadline
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead, capped_loss
@@ -50,6 +51,7 @@ class WorldModel(nn.Module):
     def __init__(self, architecture: Architecture, codec: ObservationCodec, action_size: int) -> None:
         super().__init__()
         self.preprocessor = Preprocessor(architecture, codec)
+        self.deadline = Deadline(codec) if architecture.watch_deadline else None
         encoder = Encoder if architecture.features_extractor_class is None else ExtractorEncoder
         self.encoder: Encoder | ExtractorEncoder = encoder(architecture, codec)
         embedding = Embedding(self.encoder.size, self.encoder.sensors, tuple(self.encoder.held_groups.values()))

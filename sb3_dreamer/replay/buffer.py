@@ -3,6 +3,7 @@
 import io
 import threading
 import uuid
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,7 @@ from sb3_dreamer.replay.samplers import Sampler, new_rows_first, uniform
 from sb3_dreamer.replay.schema import ACHIEVED, DESIRED, FLAGS, LATENT, Schema, observation_columns, row_schema
 from sb3_dreamer.replay.storage import Contents, Streams
 from sb3_dreamer.spaces.actions import action_codec
-from sb3_dreamer.spaces.observations import ObservationCodec
+from sb3_dreamer.spaces.observations import Entries, ObservationCodec
 from sb3_dreamer.spaces.transfer import to_device
 
 _SB3_ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"
@@ -297,17 +298,25 @@ class SequenceReplayBuffer(ReplayBuffer):
             **flags,
         )
 
-    def read_vectors(self, picks: np.ndarray, normalization: Normalization, mixes_goals: bool = False) -> np.ndarray:
-        """Give the continuous entries (n, vector_size) of some rows, which are numbered from 0 to :meth:`size`.
+    def locate(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give the streams and the rows of ``places``, which count all rows held from 0 to :meth:`size`."""
+        ends = (self.streams.written - self.streams.oldest).cumsum()
+        streams = np.searchsorted(ends, places, side="right")
+        return streams, self.streams.written[streams] + places - ends[streams]
+
+    def read_entries(self, streams: np.ndarray, rows: np.ndarray, keys: Iterable[Hashable]) -> Entries:
+        """Copy some entries of some rows' observations out, in the env's own units."""
+        return {key: self.streams.read(self._columns[key], streams, rows) for key in keys}
+
+    def read_vectors(
+        self, streams: np.ndarray, rows: np.ndarray, normalization: Normalization, mixes_goals: bool = False
+    ) -> np.ndarray:
+        """Give the continuous entries (n, vector_size) of some rows.
 
         :param mixes_goals: Fill both goals' entries alike, with values of either, as hindsight will
         """
-        ends = (self.streams.written - self.streams.oldest).cumsum()
-        streams = np.searchsorted(ends, picks, side="right")
-        rows = self.streams.written[streams] + picks - ends[streams]
-        keys = {*self._observations.vector_keys, *normalization.normalized_keys}
-        entries = {key: self.streams.read(self._columns[key], streams, rows) for key in keys}
-        if mixes_goals and {ACHIEVED, DESIRED} <= keys:
+        entries = self.read_entries(streams, rows, {*self._observations.vector_keys, *normalization.normalized_keys})
+        if mixes_goals and {ACHIEVED, DESIRED} <= entries.keys():
             entries[DESIRED][::2] = entries[ACHIEVED][::2]
             entries[ACHIEVED] = entries[DESIRED]
         return self._observations.vector(normalization.apply(entries))

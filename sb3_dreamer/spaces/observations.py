@@ -125,6 +125,8 @@ class ObservationCodec:
                     self._discrete[f"discrete{len(self._discrete)}"] = _Group(key, group, classes[group], starts[group])
         self.discrete_shapes = {name: (int(g.classes.max()), len(g.classes)) for name, g in self._discrete.items()}
         self.vector_size = sum(math.prod(self.entries[key].shape) for key in self.vector_keys)
+        self.number_keys = [key for key, entry in self.entries.items() if not is_image(entry)]
+        self.number_count = sum(math.prod(self.entries[key].shape) for key in self.number_keys)
         dtypes = [self.entries[key].dtype for key in self.vector_keys]
         self._vector_dtype = np.result_type(np.float32, *dtypes)
         # VecNormalize makes fractions of an integer Box and leaves its space as it was.
@@ -148,6 +150,10 @@ class ObservationCodec:
     def vector(self, entries: Entries) -> np.ndarray:
         """Join the continuous entries."""
         return np.concatenate([self._flat(entries, key) for key in self.vector_keys], -1, dtype=self._vector_dtype)
+
+    def numbers(self, entries: Entries) -> np.ndarray:
+        """Join all entries but the images, with each class as its number, giving (..., number_count)."""
+        return np.concatenate([self._flat(entries, key) for key in self.number_keys], -1, dtype=np.float64)
 
     def to_tensors(self, entries: Entries, device: torch.device) -> Observation:
         """Convert arrays that share one or more leading axes."""

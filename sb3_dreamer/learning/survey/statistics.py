@@ -3,57 +3,47 @@
 The statistics move only between updates, and only as far as they must, since the networks have to follow them.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 
-from sb3_dreamer.learning.runaway import runs_away, steps_that_matter
+from sb3_dreamer.learning.survey.runaway import runs_away, steps_that_matter
+from sb3_dreamer.learning.survey.steps import Steps
 from sb3_dreamer.models.preprocessor import Preprocessor, RewardStandardizer, Standardizer, transformed
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.distributed import Ranks
 
-REFIT_INTERVAL = 20  # updates
-
 _MOST_SENSOR_ROWS, _MOST_SENSOR_VALUES = 2048, 200_000
-_MOST_REWARD_ROWS = 200_000  # the latest; every one of them counts, since a rare reward may be the whole task
 _ENOUGH_ROWS = 5000  # an agent that has lost its replay keeps its statistics until it has this many again
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _LARGEST_REWARD = 10.0  # in the networks' units
 _TOLERANCE, _DRIFT, _WORST_ERROR = 0.2, 0.05, 4.0  # in units of the scale
 
 
-class _Steps(NamedTuple):
-    """The latest steps in replay, each stream's in order, (n,)."""
-
-    reward: np.ndarray
-    number: np.ndarray  # within its episode, from 1, or 0 in an episode whose start is gone
-    is_terminal: np.ndarray
-    row: np.ndarray  # as ``read_vectors`` counts them
-
-
 def refit(
     preprocessor: Preprocessor,
     replay: SequenceReplayBuffer,
+    own: Steps,
     normalization: Normalization,
     transform: str,
     ranks: Ranks,
     mixes_goals: bool = False,
 ) -> None:
-    """Move the statistics towards those of all ranks' replay."""
+    """Move the statistics towards those of all ranks' replay. ``own`` are the latest steps of this rank's."""
     rows, candidates = sum(ranks.collect_in_update(replay.size())), None
     if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
-        own = _latest_steps(replay)
         paid = transformed(torch.from_numpy(normalization.apply_to_reward(own.reward)), transform).double().numpy()
         own = own._replace(reward=paid)
-        _refit_rewards(rewards, _Steps(*map(np.concatenate, zip(*ranks.collect_in_update(own), strict=True))))
+        _refit_rewards(rewards, Steps(*map(np.concatenate, zip(*ranks.collect_in_update(own), strict=True))))
         if rewards.runs_away and len(paid):
-            candidates = own.row[steps_that_matter(paid, own.number)]
+            candidates = steps_that_matter(paid, own.number)
     if (sensors := preprocessor.sensors) is not None and _has_enough(sensors, rows):
         count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS)
-        picks = _spread(replay.size(), count) if candidates is None else candidates[_spread(len(candidates), count)]
-        values = replay.read_vectors(picks, normalization, mixes_goals).astype(np.float64)
+        if candidates is None:
+            streams, picked = replay.locate(_spread(replay.size(), count))
+        else:
+            streams, picked = (each[candidates[_spread(len(candidates), count)]] for each in (own.stream, own.row))
+        values = replay.read_vectors(streams, picked, normalization, mixes_goals).astype(np.float64)
         _follow(sensors, *sensor_statistics(np.concatenate(ranks.collect_in_update(values))))
 
 
@@ -80,7 +70,7 @@ def sensor_statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_flag, 0, median + clipped.mean(0)), np.where(is_flag, 0, np.maximum(clipped.std(0), usual / 4))
 
 
-def _refit_rewards(rewards: RewardStandardizer, steps: _Steps) -> None:
+def _refit_rewards(rewards: RewardStandardizer, steps: Steps) -> None:
     if not len(paid := steps.reward):
         return
     if rewards.runs_away or runs_away(paid, steps.number):
@@ -124,17 +114,3 @@ def _follow(standardizer: Standardizer, center: np.ndarray, scale: np.ndarray) -
 def _spread(total: int, count: int) -> np.ndarray:
     """Pick at most ``count`` of ``total`` rows, in step with no episode length."""
     return np.arange(total) if total <= count else (np.arange(count) * _GOLDEN_RATIO % 1 * total).astype(np.int64)
-
-
-def _latest_steps(replay: SequenceReplayBuffer) -> _Steps:
-    streams, found, rows_before = replay.streams, [], 0
-    for stream, (oldest, written) in enumerate(zip(streams.oldest, streams.written, strict=True)):
-        rows = np.arange(max(oldest, written - _MOST_REWARD_ROWS // replay.n_envs), written)
-        reward, is_first, is_terminal = (
-            streams.read(name, stream, rows) for name in ("reward", "is_first", "is_terminal")
-        )
-        start = np.maximum.accumulate(np.where(is_first, rows, -1))
-        number = np.where(start < 0, 0, rows - start)
-        found.append([column[~is_first] for column in (reward, number, is_terminal, rows - oldest + rows_before)])
-        rows_before += written - oldest
-    return _Steps(*map(np.concatenate, zip(*found, strict=True)))

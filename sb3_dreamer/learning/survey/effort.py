@@ -6,6 +6,7 @@ The best answer to such rewards is to do nothing, and an agent that does so neve
 import numpy as np
 from gymnasium.spaces import Box
 
+from sb3_dreamer.learning.survey.steps import Steps
 from sb3_dreamer.models.preprocessor import RewardStandardizer
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.runtime.distributed import Ranks
@@ -17,7 +18,9 @@ _ROWS_PER_TERM = 4  # fewer could be fitted whatever they were
 _TOLERANCE, _ROUNDING = 1e-3, 1e-6  # of the rewards' spread, and of their size
 
 
-def judge_effort(rewards: RewardStandardizer, replay: SequenceReplayBuffer, ranks: Ranks, may_seek: bool) -> None:
+def judge_effort(
+    rewards: RewardStandardizer, replay: SequenceReplayBuffer, steps: Steps, ranks: Ranks, may_seek: bool
+) -> None:
     """Update the verdict on all ranks' replay. Once it is no, it stays so, even if replay forgets why.
 
     :param may_seek: Whether the agent's settings let it seek a goal at the cost of its rewards
@@ -29,7 +32,8 @@ def judge_effort(rewards: RewardStandardizer, replay: SequenceReplayBuffer, rank
     elif rewards.terminal_step < 0 or sum(ranks.collect_in_update(int(replay.streams.written.sum()))) >= PATIENCE:
         rewards.effort_verdict.fill_(-1)
     else:
-        own = _steps(replay, BoxActions(space))
+        codec, stored = BoxActions(space), replay.streams.read("action", steps.stream, steps.row)
+        own = steps.reward, codec.to_env(stored).reshape(-1, codec.size)
         reward, action = map(np.concatenate, zip(*ranks.collect_in_update(own), strict=True))
         if len(reward) >= _ROWS_PER_TERM * (2 * action.shape[1] + 2):
             rewards.effort_verdict.fill_(1 if is_only_effort(reward, action) else -1)
@@ -47,13 +51,3 @@ def is_only_effort(reward: np.ndarray, action: np.ndarray) -> bool:
     tolerance, at_rest = _TOLERANCE * reward.std() + rounding, weights[0]
     is_exact = np.abs(terms @ weights - reward).max() <= tolerance
     return bool(is_exact and reward.min() + rounding < reward.max() <= at_rest + tolerance)
-
-
-def _steps(replay: SequenceReplayBuffer, codec: BoxActions) -> tuple[np.ndarray, ...]:
-    """Give every step's reward (n,) and action (n, A), in the env's units."""
-    streams, found = replay.streams, []
-    for stream, (oldest, written) in enumerate(zip(streams.oldest, streams.written, strict=True)):
-        rows = np.arange(oldest, written)
-        reward, action, is_first = (streams.read(name, stream, rows) for name in ("reward", "action", "is_first"))
-        found.append((reward[~is_first], codec.to_env(action[~is_first]).reshape(-1, codec.size)))
-    return tuple(map(np.concatenate, zip(*found, strict=True)))

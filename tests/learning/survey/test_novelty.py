@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from sb3_dreamer import Dreamer
-from sb3_dreamer.learning import effort, statistics
-from sb3_dreamer.learning.effort import is_only_effort
+from sb3_dreamer.learning.learner import SURVEY_INTERVAL
+from sb3_dreamer.learning.survey import effort
+from sb3_dreamer.learning.survey.effort import is_only_effort
 from sb3_dreamer.maths.novelty import novelty
 from tests.helpers import perturb, same, tiny, weights
 from tests.tasks import AnySpaces, Reach
@@ -78,7 +79,7 @@ def test_the_search_for_a_goal_is_saved_and_ends_with_the_agents_patience(monkey
     model.save(tmp_path / "agent")
     assert seeks_a_goal(Dreamer.load(tmp_path / "agent"))
     monkeypatch.setattr(effort, "PATIENCE", 40)
-    model.train(statistics.REFIT_INTERVAL)
+    model.train(SURVEY_INTERVAL)
     assert not seeks_a_goal(model)
     assert not seeks_a_goal(far_goal(policy_kwargs=dict(watch_effort=False)).learn(40))
 
@@ -105,7 +106,7 @@ def test_the_search_ends_for_good_at_the_first_other_reward():
     model = tiny(env=env, learning_starts=30, buffer_size=64).learn(40)
     assert seeks_a_goal(model)
     for steps in (20, 100):  # by the end, replay has forgotten the bonus
-        model.learn(steps, reset_num_timesteps=False).train(statistics.REFIT_INTERVAL)
+        model.learn(steps, reset_num_timesteps=False).train(SURVEY_INTERVAL)
         assert not seeks_a_goal(model)
 
 
@@ -114,7 +115,7 @@ def test_a_loaded_agent_heeds_other_rewards_long_before_its_replay_is_back(tmp_p
     env = gym.wrappers.TransformReward(gym.make("MountainCarContinuous-v0"), lambda reward: -reward)
     model = Dreamer.load(tmp_path / "agent", env)
     assert seeks_a_goal(model)
-    model.learn(60).train(statistics.REFIT_INTERVAL)
+    model.learn(60).train(SURVEY_INTERVAL)
     assert not seeks_a_goal(model)
 
 

@@ -7,7 +7,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.known_tasks import Drift
-from sb3_dreamer.learning.runaway import runs_away, steps_that_matter
+from sb3_dreamer.learning.survey.runaway import runs_away, steps_that_matter
 from sb3_dreamer.maths.records import State
 from tests.helpers import rows, tiny
 

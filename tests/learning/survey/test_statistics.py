@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.known_tasks import OtherUnits, Risk
 from sb3_dreamer import Dreamer
-from sb3_dreamer.learning.statistics import sensor_statistics
+from sb3_dreamer.learning.survey.statistics import sensor_statistics
 from sb3_dreamer.maths.records import State
 from tests.helpers import rows, same, tiny, weights
 from tests.tasks import Reach

@@ -1,0 +1,33 @@
+"""A time limit that is part of the task: a clock shows it, a payoff is due at it, or it comes after a single step.
+
+Elsewhere a truncated episode could have gone on, so its last state keeps its value. Past a deadline there is only
+what the model makes up. The agent would plan for time that it never has, and miss what is due at the end.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sb3_dreamer.spaces.observations import Entries, ObservationCodec
+
+
+class Deadline(nn.Module):
+    """What the clock reads when time is up. learning/survey/deadline.py finds that."""
+
+    is_known: Tensor
+    is_clock: Tensor  # (N,), 1 for each of an observation's numbers that tells the time, if any does
+    reading: Tensor  # (N,), in the env's own units
+
+    def __init__(self, codec: ObservationCodec) -> None:
+        super().__init__()
+        self.codec = codec
+        self.register_buffer("is_known", torch.zeros(()))
+        self.register_buffer("is_clock", torch.zeros(codec.number_count))
+        self.register_buffer("reading", torch.zeros(codec.number_count, dtype=torch.float64))
+
+    def is_met(self, last: Entries) -> np.ndarray | bool:
+        """Flag which of episodes' ``last`` observations (n, ...) show that time was up. It waits for the device."""
+        is_clock, reading = self.is_clock.cpu().numpy() > 0, self.reading.cpu().numpy()
+        if not (self.is_known and is_clock.any()):
+            return bool(self.is_known)
+        return (self.codec.numbers(last)[:, is_clock] == reading[is_clock]).all(-1)
