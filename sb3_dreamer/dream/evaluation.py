@@ -101,7 +101,8 @@ class _Trial:
         self._steps_left = self._lasts.repeat(rows) - np.arange(rows.sum())
         terminated = np.array([each.terminated for each in episodes])
         if (deadline := model.policy.world_model.deadline) is not None:
-            terminated |= deadline.is_met({key: values[self._lasts] for key, values in self._observations.items()})
+            last = {key: values[self._lasts] for key, values in self._observations.items()}
+            terminated |= deadline.is_met(model.policy.observations.numbers(last, terminated.shape))
         self._terminates = terminated.repeat(rows)  # the row's episode does
         self._states = self._observe()
 

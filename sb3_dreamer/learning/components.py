@@ -180,7 +180,7 @@ class BehaviorLearning(Component):
         if not coef or rewards is None or not noise.seeks_novelty:
             return task_reward
         seen = forward.replayed.states.stochastic[::_ROWS_BETWEEN_SEEN].detach().flatten(0, 1)
-        task_reward = task_reward * ~rewards.only_effort  # or the charge would outweigh the novelty
+        task_reward = task_reward * ~rewards.only_charges  # or they would outweigh the novelty
         return task_reward + coef * rewards.show_no_goal * novelty(rollout.features[..., -seen.shape[-1] :], seen)
 
     def _prefixed(self, values: Mapping[str, Any]) -> dict[str, Any]:

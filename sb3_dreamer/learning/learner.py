@@ -16,7 +16,7 @@ from sb3_dreamer.learning.objective import Evaluation, Noise, Objective
 from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
 from sb3_dreamer.learning.survey.deadline import at_deadline, find_deadline, with_deadline
-from sb3_dreamer.learning.survey.effort import judge_effort
+from sb3_dreamer.learning.survey.effort import judge_charges
 from sb3_dreamer.learning.survey.statistics import refit
 from sb3_dreamer.learning.survey.steps import latest_steps
 from sb3_dreamer.maths.records import Batch, Metrics
@@ -165,7 +165,7 @@ class Learner:
         refit(model.preprocessor, replay, steps, request.normalization, transform, self._ranks, changes_goals)
         if (rewards := model.preprocessor.rewards) is not None:  # hindsight finds goals that the rewards do not show
             may_seek = self.settings.behavior.novelty_coef > 0 and not changes_goals
-            judge_effort(rewards, replay, steps, self._ranks, may_seek)
+            judge_charges(rewards, replay, steps, self._ranks, may_seek)
 
     def _batch(self, replay: SequenceReplayBuffer, windows: Windows, request: UpdateRequest) -> tuple[Batch, Windows]:
         """Read ``windows``. Also give those whose latents are to be written back."""

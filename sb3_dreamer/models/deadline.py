@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sb3_dreamer.spaces.observations import Entries, ObservationCodec
-
 
 class Deadline(nn.Module):
     """What the clock reads when time is up. learning/survey/deadline.py finds that."""
@@ -18,16 +16,13 @@ class Deadline(nn.Module):
     is_clock: Tensor  # (N,), 1 for each of an observation's numbers that tells the time, if any does
     reading: Tensor  # (N,), in the env's own units
 
-    def __init__(self, codec: ObservationCodec) -> None:
+    def __init__(self, numbers: int) -> None:
         super().__init__()
-        self.codec = codec
         self.register_buffer("is_known", torch.zeros(()))
-        self.register_buffer("is_clock", torch.zeros(codec.number_count))
-        self.register_buffer("reading", torch.zeros(codec.number_count, dtype=torch.float64))
+        self.register_buffer("is_clock", torch.zeros(numbers))
+        self.register_buffer("reading", torch.zeros(numbers, dtype=torch.float64))
 
-    def is_met(self, last: Entries) -> np.ndarray | bool:
-        """Flag which of episodes' ``last`` observations (n, ...) show that time was up. It waits for the device."""
+    def is_met(self, last: np.ndarray) -> np.ndarray:
+        """Flag which of episodes' ``last`` observations (n, N) show that time was up. It waits for the device."""
         is_clock, reading = self.is_clock.cpu().numpy() > 0, self.reading.cpu().numpy()
-        if not (self.is_known and is_clock.any()):
-            return bool(self.is_known)
-        return (self.codec.numbers(last)[:, is_clock] == reading[is_clock]).all(-1)
+        return bool(self.is_known) & (last[:, is_clock] == reading[is_clock]).all(-1)

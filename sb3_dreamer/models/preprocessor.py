@@ -1,5 +1,6 @@
 """Between the env's units and the networks', for acting, training, dreams and export alike."""
 
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -44,6 +45,15 @@ class Standardizer(nn.Module):
         return x.double() * self.divisor + self.center
 
 
+class Charges(IntEnum):
+    """What the rewards so far have been. learning/survey/effort.py judges that."""
+
+    MORE = -1  # than mere charges
+    UNJUDGED = 0
+    ONLY_EFFORT = 1
+    ONLY_MISHAPS = 2
+
+
 class RewardStandardizer(Standardizer):
     """Also knows how episodes end, since a shift of the reward is harmless only if the agent cannot end one early."""
 
@@ -63,12 +73,17 @@ class RewardStandardizer(Standardizer):
     @property
     def only_effort(self) -> Tensor:
         """Whether rewards have only been a charge for effort."""
+        return self.effort_verdict == Charges.ONLY_EFFORT.value
+
+    @property
+    def only_charges(self) -> Tensor:
+        """Whether they have only been that, or penalties for mishaps."""
         return self.effort_verdict > 0
 
     @property
     def show_no_goal(self) -> Tensor:
-        """Whether there have been rewards, and all the same but for any charge for effort."""
-        return ((self.rows_seen > 0) & (self.scale == 0)) | self.only_effort
+        """Whether there have been rewards, and all the same but for such charges."""
+        return ((self.rows_seen > 0) & (self.scale == 0)) | self.only_charges
 
 
 class Preprocessor(nn.Module):

@@ -51,7 +51,7 @@ class WorldModel(nn.Module):
     def __init__(self, architecture: Architecture, codec: ObservationCodec, action_size: int) -> None:
         super().__init__()
         self.preprocessor = Preprocessor(architecture, codec)
-        self.deadline = Deadline(codec) if architecture.watch_deadline else None
+        self.deadline = Deadline(codec.number_count) if architecture.watch_deadline else None
         encoder = Encoder if architecture.features_extractor_class is None else ExtractorEncoder
         self.encoder: Encoder | ExtractorEncoder = encoder(architecture, codec)
         embedding = Embedding(self.encoder.size, self.encoder.sensors, tuple(self.encoder.held_groups.values()))

@@ -304,9 +304,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         streams = np.searchsorted(ends, places, side="right")
         return streams, self.streams.written[streams] + places - ends[streams]
 
-    def read_entries(self, streams: np.ndarray, rows: np.ndarray, keys: Iterable[Hashable]) -> Entries:
-        """Copy some entries of some rows' observations out, in the env's own units."""
-        return {key: self.streams.read(self._columns[key], streams, rows) for key in keys}
+    def read_numbers(self, streams: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Give all but the images of some rows' observations, in the env's own units, (*rows.shape, number_count)."""
+        return self._observations.numbers(self._entries(streams, rows, self._observations.number_keys), rows.shape)
 
     def read_vectors(
         self, streams: np.ndarray, rows: np.ndarray, normalization: Normalization, mixes_goals: bool = False
@@ -315,7 +315,7 @@ class SequenceReplayBuffer(ReplayBuffer):
 
         :param mixes_goals: Fill both goals' entries alike, with values of either, as hindsight will
         """
-        entries = self.read_entries(streams, rows, {*self._observations.vector_keys, *normalization.normalized_keys})
+        entries = self._entries(streams, rows, {*self._observations.vector_keys, *normalization.normalized_keys})
         if mixes_goals and {ACHIEVED, DESIRED} <= entries.keys():
             entries[DESIRED][::2] = entries[ACHIEVED][::2]
             entries[ACHIEVED] = entries[DESIRED]
@@ -336,6 +336,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         """Write back ``latents`` (T, B, latent_size), if any are kept."""
         if self._latent_size:
             self.write_back(LATENT, windows, latents.cpu().numpy())
+
+    def _entries(self, streams: np.ndarray, rows: np.ndarray, keys: Iterable[Hashable]) -> Entries:
+        return {key: self.streams.read(self._columns[key], streams, rows) for key in keys}
 
     def _observation_columns(self, observation: Any) -> dict[str, np.ndarray]:
         return {

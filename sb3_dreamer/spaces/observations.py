@@ -151,9 +151,9 @@ class ObservationCodec:
         """Join the continuous entries."""
         return np.concatenate([self._flat(entries, key) for key in self.vector_keys], -1, dtype=self._vector_dtype)
 
-    def numbers(self, entries: Entries) -> np.ndarray:
-        """Join all entries but the images, with each class as its number, giving (..., number_count)."""
-        return np.concatenate([self._flat(entries, key) for key in self.number_keys], -1, dtype=np.float64)
+    def numbers(self, entries: Entries, leading: tuple[int, ...]) -> np.ndarray:
+        """Join all entries but the images, with each class as its number, giving (*leading, number_count)."""
+        return np.concatenate([np.empty((*leading, 0)), *(self._flat(entries, key) for key in self.number_keys)], -1)
 
     def to_tensors(self, entries: Entries, device: torch.device) -> Observation:
         """Convert arrays that share one or more leading axes."""

@@ -53,11 +53,8 @@ def find_deadline(deadline: Deadline, replay: SequenceReplayBuffer, steps: Steps
 def at_deadline(deadline: Deadline, replay: SequenceReplayBuffer, streams: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Flag which rows of replay end an episode as time runs out. ``streams`` broadcasts to the shape of ``rows``."""
     flags = replay.streams.read("is_last", streams, rows)
-    if flags.any():
-        streams = np.broadcast_to(streams, rows.shape)
-        flags[flags.copy()] = deadline.is_met(
-            replay.read_entries(streams[flags], rows[flags], deadline.codec.number_keys)
-        )
+    ends = np.nonzero(flags)
+    flags[ends] = deadline.is_met(replay.read_numbers(np.broadcast_to(streams, rows.shape)[ends], rows[ends]))
     return flags
 
 
@@ -76,16 +73,15 @@ def _last_reading(deadline: Deadline, replay: SequenceReplayBuffer, steps: Steps
     ends = truncated[np.argsort(-steps.number[truncated], kind="stable")[:_MOST_EPISODES]]
     if len(ends) < _FEWEST_EPISODES:
         return None
-    codec, length = deadline.codec, steps.number[ends].min()
+    count, length = len(deadline.reading), steps.number[ends].min()
 
     def endings(span: int) -> np.ndarray:
-        rows = steps.row[ends, None] + np.arange(-span, 1)
-        return codec.numbers(replay.read_entries(steps.stream[ends, None], rows, codec.number_keys))
+        return replay.read_numbers(steps.stream[ends, None], steps.row[ends, None] + np.arange(-span, 1))
 
-    if length > 1 and codec.number_count and clock_in(endings(2)) is not None:  # a quick test that most envs fail
-        longer = endings(min(length, max(2, _MOST_VALUES // codec.number_count)))
+    if length > 1 and count and clock_in(endings(2)) is not None:  # a quick test that most envs fail
+        longer = endings(min(length, max(2, _MOST_VALUES // count)))
         if (is_clock := clock_in(longer)) is not None:
             return is_clock, longer[0, -1]
     if steps.number.max() == 1 or pays_at_the_end(steps.reward, steps.number, truncated):
-        return np.zeros(codec.number_count), np.zeros(codec.number_count)
+        return np.zeros(count), np.zeros(count)
     return None

@@ -10,7 +10,7 @@ from sb3_dreamer.learning.learner import SURVEY_INTERVAL
 from sb3_dreamer.learning.survey import effort
 from sb3_dreamer.learning.survey.effort import is_only_effort
 from sb3_dreamer.maths.novelty import novelty
-from tests.helpers import perturb, same, tiny, weights
+from tests.helpers import perturb, rows, same, tiny, weights
 from tests.tasks import AnySpaces, Reach
 
 
@@ -149,3 +149,52 @@ def test_a_world_model_is_taken_whether_or_not_its_agent_watched_effort(tmp_path
     taker = far_goal().learn(40).load_world_model(tmp_path / "agent")
     assert same(*(dict(model.policy.world_model.named_parameters()) for model in (giver, taker)))
     assert not seeks_a_goal(taker)
+
+
+class Hallway(gym.Env):
+    """Ten cells. The actions go left, go right, push at a wall and, one time in five, fall into a pit."""
+
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(4)
+
+    def __init__(self, step=-1.0, wall=-5.0, pit=None, left=0.0):
+        self.usual, self.wall, self.pit, self.left = step, wall, pit, left
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = np.zeros(1, np.float32)
+        return self.place, {}
+
+    def step(self, action):
+        self.place = (self.place + [-1, 1, 0, 0][action]) % 10
+        if action == 3 and self.pit is not None and self.np_random.random() < 0.2:
+            return self.place, float(self.np_random.choice(self.pit)), True, False, {}
+        return self.place, self.wall if action == 2 else self.usual + self.left * (action == 0), False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        (Hallway(), True),
+        (Hallway(step=0), True),
+        (Hallway(pit=[-10]), True),
+        (Hallway(wall=-1, pit=[-10]), True),
+        (Hallway(step=1), False),
+        (Hallway(left=-1), False),
+        (Hallway(pit=[-1]), False),
+        (Hallway(pit=[5]), False),
+        (Hallway(pit=[-10, -20]), False),
+        (Hallway(step=0, pit=[-10]), False),
+        (gym.wrappers.TransformObservation(Hallway(), np.zeros_like, None), False),
+    ],
+)
+def test_novelty_pays_while_only_walls_and_pits_are_penalised(env, expected):
+    assert seeks_a_goal(tiny(env=env, learning_starts=150).learn(160)) == expected
+
+
+def test_the_search_among_walls_ends_at_the_first_prize():
+    model = tiny(env=(env := Hallway()), learning_starts=50).learn(60)
+    assert seeks_a_goal(model)
+    env.pit = [20]
+    model.learn(100, reset_num_timesteps=False).train(SURVEY_INTERVAL)
+    assert rows(model)["is_terminal"].any()
+    assert not seeks_a_goal(model)
