@@ -27,7 +27,10 @@ from benchmarks.known_tasks import (
     Drift,
     IdleSensors,
     Investment,
+    Ledge,
+    Liquidation,
     NoisyRewards,
+    Offers,
     OtherUnits,
     Queues,
     Reach,
@@ -157,6 +160,9 @@ TASKS = {
     # The best rule scores -333 on these episodes, and serving the longest queue -458. Following the signal earns 21.
     "queues": Task(lambda _: Queues(), 5000, [Check("return", mean_return, -430)]),
     "trading": Task(lambda _: Trading(), 4000, [Check("return", mean_return, 17)]),
+    "offers": Task(lambda _: Offers(), 4000, [Check("return", mean_return, 18)]),
+    "liquidation": Task(lambda _: Liquidation(), 2000, [Check("return", mean_return, 5.8)]),
+    "ledge": Task(lambda _: Ledge(), 3000, [Check("return", mean_return, 1990)]),
     "corridor-12": Task(lambda _: Corridor(12), 3000, [Check("return", mean_return, 1)]),
     "coin-toss": Task(
         lambda _: CoinToss(),

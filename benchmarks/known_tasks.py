@@ -266,6 +266,52 @@ class Reach(Counted):
         return np.concatenate([self.place, self.speed, self.goal], dtype=np.float32)
 
 
+class Liquidation(Counted):
+    """Sell a stock within 20 steps, at a price that falls with each step's amount. Selling evenly earns the most, 6."""
+
+    observation_space = spaces.Box(0, 1, (2,))
+    action_space = spaces.Box(0, 0.3, (1,))
+
+    def begin(self) -> Any:
+        self.stock = 1.0
+        return np.ones(2, np.float32)
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        sold = min(float(action[0]), self.stock)
+        self.stock -= sold
+        return np.array([self.stock, 1 - self.steps / 20], np.float32), sold * (10 - 80 * sold), False, self.steps == 20
+
+
+class Offers(Counted):
+    """Take one of six new offers, each with a gain and a cost. The best earn about 19, and any fixed one 8."""
+
+    observation_space, action_space = spaces.Box(0, 1, (6, 2)), spaces.Discrete(6)
+
+    def begin(self) -> Any:
+        self.offers = self.np_random.uniform(0.1, 1, (6, 2)).astype(np.float32)
+        return self.offers
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        gain, cost = self.offers[action].tolist()
+        return self.begin(), gain - cost / 2, False, self.steps == 30
+
+
+class Ledge(Counted):
+    """Earn 20 a step, less the distance to a goal, and do not fall. The best earn 1,998, and idlers 1,933."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def begin(self) -> Any:
+        self.place, self.goal = self.np_random.uniform(-1, 1, 2)
+        return np.array([self.place, self.goal], np.float32)
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        self.place += 0.2 * float(action[0])
+        seen = np.array([self.place, self.goal], np.float32)
+        return seen, 20 - abs(self.place - self.goal), bool(abs(self.place) > 2), self.steps == 100
+
+
 class NoisyRewards(gym.Wrapper):
     """Adds noise with a spread of 10 to each reward. ``info["reward"]`` is the env's own."""
 

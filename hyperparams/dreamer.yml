@@ -99,8 +99,8 @@ dm_control/lqr-lqr_6_2-v0: *lqr
 BipedalWalker-v3: &general
   policy: MlpPolicy
   n_timesteps: 100000
-HalfCheetah-v5: *general
-Hopper-v5: *general
+HalfCheetah-v5: *general # measured
+Hopper-v5: *general # measured
 Walker2d-v5: *general
 Ant-v5: *general
 PointMaze_UMaze-v3: *general
@@ -108,7 +108,7 @@ AntMaze_UMaze-v5: *general
 AdroitHandDoor-v1: *general
 FetchReach-v4: *general
 MiniGrid-DoorKey-8x8-v0: *general
-MinAtar/Breakout-v1: *general
+MinAtar/Breakout-v1: *general # measured
 
 CarRacing-v3:
   policy: CnnPolicy

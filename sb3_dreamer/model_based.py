@@ -30,6 +30,8 @@ from sb3_dreamer.replay.recorded.datasets import read_episodes, write_episodes
 from sb3_dreamer.replay.rewards import relabel
 from sb3_dreamer.spaces.observations import Entries
 
+_JUDGED_AFRESH = ".effort_verdict", ".deadline."  # parts of the names of buffers
+
 
 class ModelBasedAlgorithm(SequenceAlgorithm):
     """Looks into the world model, and exchanges weights and episodes with files and with other tasks."""
@@ -192,7 +194,7 @@ class ModelBasedAlgorithm(SequenceAlgorithm):
             {
                 (name, weight.shape)
                 for name, weight in state.items()
-                if name.startswith(prefixes) and not name.endswith(".effort_verdict")  # that is judged afresh
+                if name.startswith(prefixes) and not any(part in name for part in _JUDGED_AFRESH)
             }
             for state in (theirs, policy.state_dict())
         )

@@ -70,6 +70,7 @@ class Architecture(Checked):
     terminal_rewards: bool = False
     reward_distances: bool = False
     reward_progress: bool = False
+    reward_context: bool = False
     actor_memory_shrinkage: Fraction = 0.0
     plain_heads: bool = False
     plain_prior: bool = False

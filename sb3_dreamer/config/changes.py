@@ -20,6 +20,7 @@ _OPTIONAL = [name for names in _OPTIONAL_PARTS.values() for name in names]
 NOT_OF_THE_WORLD_MODEL = [
     *_OPTIONAL,
     "watch_effort",
+    "watch_deadline",
     *(name for name in Architecture.names() if name.startswith(("actor_", "critic_"))),
 ]
 

@@ -249,6 +249,7 @@ _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
         plain_heads=True,
         plain_prior=True,
         reward_progress=True,
+        reward_context=True,
         linear_dynamics=True,
         fit_prior_mean=True,
     ),

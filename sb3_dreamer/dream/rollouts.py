@@ -165,11 +165,11 @@ class Imagination:
         value = self.policy.actor_critic.critic.predict(state.features) + self.policy.actor_critic.value_center
         if self._settings.behavior.value_convention != "future":  # the critic also counts the reward on arrival
             reward, discount = model.outcomes(state.features, self._settings.world_model)
-            value = (value - reward) / discount.clamp(min=_SMALLEST_DISCOUNT)
+            value = (value - model.preprocessor.as_earned(reward)) / discount.clamp(min=_SMALLEST_DISCOUNT)
         if (rewards := model.preprocessor.rewards) is not None:
             # The critic sums rewards less their centre, so the centre is owed once for each step to come.
             value = (0 if rewards.show_no_goal else rewards.divisor) * value.double()  # then it holds only novelty
-            if rewards.center:
+            if rewards.center and not rewards.living_bonus:
                 value += rewards.center * self._discounted_steps(state, int(rewards.terminal_step))
         return self.units.return_to_env(value)
 

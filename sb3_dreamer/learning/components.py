@@ -165,7 +165,7 @@ class BehaviorLearning(Component):
             task_reward, discount = self._model.outcomes(rollout.features, settings.world_model)
         if not settings.world_model.fit_first_rows:  # the model cannot judge a start that is one, but replay knows
             discount = torch.cat([settings.behavior.gamma * alive.unsqueeze(0), discount[1:]])
-        reward = self._reward(rollout, task_reward, forward, noise)
+        reward = self._reward(rollout, self._model.preprocessor.as_earned(task_reward), forward, noise)
         returns, losses, metrics = self._agent.losses(rollout, reward, discount, alive, settings.behavior, forward.pool)
         return Terms(self._prefixed(losses), self._prefixed(metrics), Imagined(noise.starts, rollout, returns))
 
@@ -212,14 +212,15 @@ class ExplorerLearning(BehaviorLearning):
 class ReplayCritic(Component):
     """Also fits the critic to the rewards that were really received."""
 
-    def __init__(self, actor_critic: ActorCritic) -> None:
-        self._agent = actor_critic
+    def __init__(self, world_model: WorldModel, actor_critic: ActorCritic) -> None:
+        self._model, self._agent = world_model, actor_critic
 
     def is_active(self, settings: Settings, explores: bool) -> bool:
         return settings.behavior.replay_critic_coef > 0
 
     def terms(self, forward: Forward, noise: None) -> Terms:
         batch, states, *_ = forward.replayed
+        batch = batch._replace(reward=self._model.preprocessor.as_earned(batch.reward))
         imagined, settings = forward.results["behavior"], forward.settings.behavior
         errors = self._agent.replay_errors(
             states.features, batch, imagined.starts, imagined.returns.of_starts, settings
@@ -243,7 +244,7 @@ def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> di
     components = {
         "world_model": WorldModelLearning(policy.world_model, pool),
         "behavior": BehaviorLearning(policy.world_model, policy.actor_critic, policy.mask_head),
-        "replay_critic": ReplayCritic(policy.actor_critic),
+        "replay_critic": ReplayCritic(policy.world_model, policy.actor_critic),
     }
     if policy.explorer is not None:
         components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer, policy.mask_head)

@@ -71,6 +71,11 @@ class RewardStandardizer(Standardizer):
             self.register_buffer(name, torch.zeros_like(self.center))
 
     @property
+    def living_bonus(self) -> Tensor:
+        """The scaled centre, if the agent must be paid it. Where lengths vary, its loss is the cost of an ending."""
+        return ((self.terminal_step < 0) * self.center / self.divisor).float()
+
+    @property
     def only_effort(self) -> Tensor:
         """Whether rewards have only been a charge for effort."""
         return self.effort_verdict == Charges.ONLY_EFFORT.value
@@ -132,6 +137,10 @@ class Preprocessor(nn.Module):
         """Apply ``reward_transform``, and then standardise."""
         reward = transformed(reward, transform)
         return reward if self.rewards is None else self.rewards(reward).float()
+
+    def as_earned(self, scaled: Tensor) -> Tensor:
+        """Give scaled rewards as returns count them."""
+        return scaled if self.rewards is None else scaled + self.rewards.living_bonus
 
     def unscale_reward(self, scaled: Tensor, transform: str) -> Tensor:
         """Undo :meth:`scale_reward`."""

@@ -59,13 +59,15 @@ class WorldModel(nn.Module):
         features = self.rssm.feature_size
         self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
         self._reward_cases = 1 + architecture.terminal_rewards  # if the episode goes on, and if it terminates
+        has_readings = isinstance(self.rssm, MixtureRSSM) and architecture.step_features and self.encoder.sensors
+        self._earlier_sensors = self.encoder.sensors if architecture.reward_context and has_readings else 0
         self.reward_head = SCALAR_HEADS[architecture.reward_head](
-            architecture, features, architecture.reward_layers, self._reward_cases
+            architecture, features + self._earlier_sensors, architecture.reward_layers, self._reward_cases
         )
         if architecture.reward_distances and architecture.reward_layers:
-            self.reward_head.measure_distances(architecture, _shrinkage(self.rssm), architecture.reward_layers)
+            shrinkage = F.pad(_shrinkage(self.rssm), (0, self._earlier_sensors), value=_SHRINKAGE_OF_OBSERVED)
+            self.reward_head.measure_distances(architecture, shrinkage, architecture.reward_layers)
         self.progress = None
-        has_readings = isinstance(self.rssm, MixtureRSSM) and architecture.step_features and self.encoder.sensors
         if architecture.reward_progress and has_readings:
             self.progress = Progress(LayerFactory(architecture), self.encoder.sensors)
         self.continue_head = LayerFactory(architecture).mlp(
@@ -100,7 +102,7 @@ class WorldModel(nn.Module):
     def outcomes(self, features: Tensor, settings: WorldModelSettings) -> tuple[Tensor, Tensor]:
         """Predict the scaled reward, and gamma times the probability of going on, both (...)."""
         goes_on = self.continue_head(features).float().squeeze(-1).sigmoid()
-        rewards = self.reward_head.mean(self.reward_head(features).unflatten(-1, (self._reward_cases, -1)))
+        rewards = self.reward_head.mean(self._reward_output(features).unflatten(-1, (self._reward_cases, -1)))
         if (progress := self._progress(features)) is not None:
             rewards = rewards + F.pad(progress.unsqueeze(-1), (0, self._reward_cases - 1))
         if self.plain_heads is not None:
@@ -167,7 +169,7 @@ class WorldModel(nn.Module):
 
     def _reward_loss(self, features: Tensor, reward: Tensor, is_terminal: Tensor) -> tuple[Tensor, Tensor]:
         """Give the loss (T, B), and the constant prediction that it scores."""
-        output, *if_terminal = self.reward_head(features).chunk(self._reward_cases, -1)
+        output, *if_terminal = self._reward_output(features).chunk(self._reward_cases, -1)
         if if_terminal:
             output = if_terminal[0].where(is_terminal.unsqueeze(-1), output)
         predicted = self.reward_head.mean(output.detach())
@@ -180,6 +182,12 @@ class WorldModel(nn.Module):
         if isinstance(self.reward_head, RobustHead) and self.preprocessor.rewards is not None:
             errors = errors + self.reward_head.ridge(self.preprocessor.rewards.rows_seen.float())
         return errors, predicted
+
+    def _reward_output(self, features: Tensor) -> Tensor:
+        """Run the reward head. It could work the sensors before the step out from the features, but is slow to."""
+        if self._earlier_sensors and isinstance(self.rssm, MixtureRSSM):
+            features = torch.cat([features, self.rssm.readings(features)[0]], -1)
+        return self.reward_head(features)
 
     def _progress(self, features: Tensor) -> Tensor | None:
         if self.progress is None or not isinstance(self.rssm, MixtureRSSM):

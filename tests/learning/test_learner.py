@@ -159,6 +159,7 @@ CHOICES = {
     "plain_heads": [False, True],
     "plain_prior": [False, True],
     "reward_progress": [False, True],
+    "reward_context": [False, True],
     "averaged_updates": [1, 100],
     "paired_critic_coef": [0.0, 3.0],
     "image_moments": [0, 1],

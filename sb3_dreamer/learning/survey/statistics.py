@@ -16,7 +16,8 @@ from sb3_dreamer.runtime.distributed import Ranks
 _MOST_SENSOR_ROWS, _MOST_SENSOR_VALUES = 2048, 200_000
 _ENOUGH_ROWS = 5000  # an agent that has lost its replay keeps its statistics until it has this many again
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-_LARGEST_REWARD = 10.0  # in the networks' units
+_LARGEST_REWARD, _LARGEST_ENDING = 10.0, 100.0  # in the networks' units
+_LEAST_BONUS = 4.0  # in units of the rewards' spread
 _TOLERANCE, _DRIFT, _WORST_ERROR = 0.2, 0.05, 4.0  # in units of the scale
 
 
@@ -70,6 +71,24 @@ def sensor_statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_flag, 0, median + clipped.mean(0)), np.where(is_flag, 0, np.maximum(clipped.std(0), usual / 4))
 
 
+def above_a_living_bonus(reward: np.ndarray, is_terminal: np.ndarray) -> tuple[float, float] | None:
+    """Give a centre and a scale for rewards (n,) that are mostly a bonus for going on, or ``None`` for others.
+
+    In units of that bonus, all that the agent does besides surviving would be lost in the critic's errors.
+    """
+    ongoing = reward[~is_terminal]
+    if not len(ongoing) or not np.ptp(ongoing) or (bonus := ongoing.mean()) <= _LEAST_BONUS * ongoing.std():
+        return None
+    share = max((_LEAST_BONUS * ongoing.std() / bonus) ** 2, 1 / _LARGEST_REWARD)  # from 1, so that nothing jumps
+    of_endings = np.abs(reward - bonus).max() / _LARGEST_ENDING
+    return (1 - share) * bonus, max(share * bonus, _spread_about(bonus, ongoing), of_endings)
+
+
+def _spread_about(center: float, reward: np.ndarray) -> float:
+    deviations = np.abs(reward - center)
+    return max(np.sqrt(np.mean(deviations**2)), deviations.max() / _LARGEST_REWARD)
+
+
 def _refit_rewards(rewards: RewardStandardizer, steps: Steps) -> None:
     if not len(paid := steps.reward):
         return
@@ -80,10 +99,10 @@ def _refit_rewards(rewards: RewardStandardizer, steps: Steps) -> None:
     endings = {before, *steps.number[steps.is_terminal].tolist()} - {0}
     varies = len(endings) > 1 or (bool(endings) and steps.number.max() > min(endings))
     rewards.terminal_step.fill_(-1 if varies else min(endings, default=0))
-    # Where an episode's length can vary, a shift of the reward would pay the agent for ending it or for staying.
     center = 0.0 if varies else paid.mean()
-    deviations = paid - center
-    scale = max(np.sqrt(np.mean(deviations**2)), np.abs(deviations).max() / _LARGEST_REWARD)
+    scale = _spread_about(center, paid)
+    if varies and not rewards.runs_away and (found := above_a_living_bonus(paid, steps.is_terminal)):
+        center, scale = found[0], min(found[1], scale)
     if varies and before >= 0:
         rewards.scale.zero_()  # start afresh
     _follow(rewards, np.array(center), np.array(scale))

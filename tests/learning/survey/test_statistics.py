@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.known_tasks import OtherUnits, Risk
 from sb3_dreamer import Dreamer
-from sb3_dreamer.learning.survey.statistics import sensor_statistics
+from sb3_dreamer.learning.survey.statistics import above_a_living_bonus, sensor_statistics
 from sb3_dreamer.maths.records import State
 from tests.helpers import rows, same, tiny, weights
 from tests.tasks import Reach
@@ -85,3 +85,18 @@ def test_replay_stays_raw_and_the_statistics_are_saved_and_never_moved_by_evalua
     model.save(tmp_path / "agent")
     assert same(weights(Dreamer.load(tmp_path / "agent")), before)
     assert before["world_model.preprocessor.sensors.center"].item() == pytest.approx(env().offset.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("bonus", "expected"), [(-50, None), (4, None), (8, (6, 2)), (10, (8.4, 1.6))])
+def test_the_scale_is_finer_the_more_a_living_bonus_dwarfs_the_rest(bonus, expected):
+    reward, is_terminal = np.append(bonus + np.tile([-1.0, 1], 50), -60), np.arange(101) == 100
+    assert above_a_living_bonus(reward, is_terminal) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("settings", [{}, dict(replay_critic_coef=1.0)])
+def test_a_living_bonus_that_is_taken_out_of_the_rewards_still_counts_in_values(settings):
+    noise = np.random.default_rng(0)
+    env = gym.wrappers.TransformReward(Risk(), lambda reward: 20 * reward + noise.normal(0, 2))
+    model = tiny(env=env, learning_starts=600, batch_size=16, train_ratio=96, **settings).learn(1400)
+    assert model.policy.world_model.preprocessor.rewards.center > 15
+    assert model.predict_values(np.zeros(1)).item() == pytest.approx(20 / (1 - 0.99 * 0.8), rel=0.15)
