@@ -100,9 +100,10 @@ class _Trial:
         self._firsts = self._lasts - rows + 1
         self._steps_left = self._lasts.repeat(rows) - np.arange(rows.sum())
         terminated = np.array([each.terminated for each in episodes])
-        if (deadline := model.policy.world_model.deadline) is not None:
+        if (deadline := model.policy.world_model.known_deadline()) is not None:
             last = {key: values[self._lasts] for key, values in self._observations.items()}
-            terminated |= deadline.is_met(model.policy.observations.numbers(last, terminated.shape))
+            is_shown = deadline.shows_in(model.policy.observations.numbers(last, terminated.shape))
+            terminated |= is_shown & (rows > deadline.length)
         self._terminates = terminated.repeat(rows)  # the row's episode does
         self._states = self._observe()
 

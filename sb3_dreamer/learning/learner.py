@@ -20,6 +20,7 @@ from sb3_dreamer.learning.survey.effort import judge_charges
 from sb3_dreamer.learning.survey.statistics import refit
 from sb3_dreamer.learning.survey.steps import latest_steps
 from sb3_dreamer.maths.records import Batch, Metrics
+from sb3_dreamer.models.deadline import Deadline
 from sb3_dreamer.models.user_modules import in_training_mode
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
@@ -46,6 +47,7 @@ class UpdateRequest(NamedTuple):
     normalization: Normalization
     generator: torch.Generator
     hindsight: Hindsight | None = None
+    has_acted: bool = True  # False if replay holds only what others did
 
 
 class UpdateResult(NamedTuple):
@@ -128,7 +130,7 @@ class Learner:
         rates, earlier = request.rates, self.optimizers.updates
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
         count, choose = request.batch_size // self._ranks.size, self._chooser(replay, request, earlier)
-        unwritten, done = None, 0
+        unwritten, done, deadline = None, 0, self.policy.world_model.known_deadline()
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
@@ -138,7 +140,8 @@ class Learner:
                 if (earlier + done) % SURVEY_INTERVAL == 0:
                     self._survey(replay, request)
                     choose = self._chooser(replay, request, earlier + done)
-                batch, windows = self._batch(replay, windows, request)
+                    deadline = self.policy.world_model.known_deadline()
+                batch, windows = self._batch(replay, windows, request, deadline)
                 batch = batch._replace(is_new=is_new)
                 noise = self.draw_noise(batch, request.generator, request.explores)
             if unwritten is not None:
@@ -159,21 +162,24 @@ class Learner:
         """Bring what the model knows of the env as a whole up to date."""
         model, steps, changes_goals = self.policy.world_model, latest_steps(replay), request.hindsight is not None
         if model.deadline is not None:
-            find_deadline(model.deadline, replay, steps, self._ranks)
-            steps = with_deadline(model.deadline, replay, steps)
+            find_deadline(model.deadline, model.preprocessor.rewards, replay, steps, self._ranks)
+        if (deadline := model.known_deadline()) is not None:
+            steps = with_deadline(deadline, replay, steps)
         transform = self.settings.world_model.reward_transform
         refit(model.preprocessor, replay, steps, request.normalization, transform, self._ranks, changes_goals)
         if (rewards := model.preprocessor.rewards) is not None:  # hindsight finds goals that the rewards do not show
-            may_seek = self.settings.behavior.novelty_coef > 0 and not changes_goals
+            may_seek = self.settings.behavior.novelty_coef > 0 and request.has_acted and not changes_goals
             judge_charges(rewards, replay, steps, self._ranks, may_seek)
 
-    def _batch(self, replay: SequenceReplayBuffer, windows: Windows, request: UpdateRequest) -> tuple[Batch, Windows]:
+    def _batch(
+        self, replay: SequenceReplayBuffer, windows: Windows, request: UpdateRequest, deadline: Deadline | None
+    ) -> tuple[Batch, Windows]:
         """Read ``windows``. Also give those whose latents are to be written back."""
         if request.hindsight is None:
             batch, to_write = replay.read(windows, request.normalization), windows
         else:
             batch, to_write = request.hindsight.read(replay, windows, request.normalization)
-        if (deadline := self.policy.world_model.deadline) is not None:
+        if deadline is not None:
             is_due = to_device(at_deadline(deadline, replay, *windows), replay.device)
             batch = batch._replace(is_terminal=batch.is_terminal | is_due)
         return batch, to_write

@@ -143,7 +143,8 @@ class Trainer:
     def request(self, updates: int, batch_size: int, rates: Mapping[str, float], env: VecEnv | None) -> UpdateRequest:
         """Describe updates as they would be run now."""
         generator, hindsight = self.randomness.updates, self.hindsight(env)
-        return UpdateRequest(updates, batch_size, rates, self._explores, Normalization(env), generator, hindsight)
+        normalization, has_acted = Normalization(env), self.counters.collected_steps > 0
+        return UpdateRequest(updates, batch_size, rates, self._explores, normalization, generator, hindsight, has_acted)
 
     def hindsight(self, env: VecEnv | None) -> Hindsight | None:
         """Give what relabels goals, if that is asked for. Refuse an env that cannot pay for them."""

@@ -4,25 +4,47 @@ Elsewhere a truncated episode could have gone on, so its last state keeps its va
 what the model makes up. The agent would plan for time that it never has, and miss what is due at the end.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 
-class Deadline(nn.Module):
-    """What the clock reads when time is up. learning/survey/deadline.py finds that."""
+class Deadline(NamedTuple):
+    """What tells an episode that ran out of time from one that was interrupted."""
 
-    is_known: Tensor
-    is_clock: Tensor  # (N,), 1 for each of an observation's numbers that tells the time, if any does
-    reading: Tensor  # (N,), in the env's own units
+    is_clock: np.ndarray  # (N,), flags those of an observation's numbers that tell the time, if any do
+    reading: np.ndarray  # (N,), the numbers when time is up, in the env's own units
+    length: int  # the steps that an episode must have had, or 0 for any
+
+    def shows_in(self, last: np.ndarray) -> np.ndarray:
+        """Flag which of episodes' ``last`` observations (n, N) agree with the clock's last reading."""
+        return (last[:, self.is_clock] == self.reading[self.is_clock]).all(-1)
+
+
+class KeptDeadline(nn.Module):
+    """Saves the deadline, if there is one, with the weights. learning/survey/deadline.py finds it."""
+
+    is_clock: Tensor
+    reading: Tensor
+    length: Tensor  # -1 for no deadline
 
     def __init__(self, numbers: int) -> None:
         super().__init__()
-        self.register_buffer("is_known", torch.zeros(()))
         self.register_buffer("is_clock", torch.zeros(numbers))
         self.register_buffer("reading", torch.zeros(numbers, dtype=torch.float64))
+        self.register_buffer("length", torch.full((), -1.0))
 
-    def is_met(self, last: np.ndarray) -> np.ndarray:
-        """Flag which of episodes' ``last`` observations (n, N) show that time was up. It waits for the device."""
-        is_clock, reading = self.is_clock.cpu().numpy() > 0, self.reading.cpu().numpy()
-        return bool(self.is_known) & (last[:, is_clock] == reading[is_clock]).all(-1)
+    def get(self) -> Deadline | None:
+        """Read it, which waits for the device."""
+        if (length := int(self.length)) < 0:
+            return None
+        return Deadline(self.is_clock.cpu().numpy() > 0, self.reading.cpu().numpy(), length)
+
+    def set(self, deadline: Deadline | None) -> None:
+        """Replace it."""
+        self.length.fill_(-1 if deadline is None else deadline.length)
+        if deadline is not None:
+            self.is_clock.copy_(torch.from_numpy(deadline.is_clock))
+            self.reading.copy_(torch.from_numpy(deadline.reading))

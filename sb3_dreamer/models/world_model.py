@@ -11,7 +11,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import WorldModelSettings
 from sb3_dreamer.maths.records import Batch, Loss, Losses, Metrics, Observation, State
 from sb3_dreamer.models.blocks.layers import LayerFactory
-from sb3_dreamer.models.deadline import Deadline
+from sb3_dreamer.models.deadline import Deadline, KeptDeadline
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead, capped_loss
@@ -51,7 +51,7 @@ class WorldModel(nn.Module):
     def __init__(self, architecture: Architecture, codec: ObservationCodec, action_size: int) -> None:
         super().__init__()
         self.preprocessor = Preprocessor(architecture, codec)
-        self.deadline = Deadline(codec.number_count) if architecture.watch_deadline else None
+        self.deadline = KeptDeadline(codec.number_count) if architecture.watch_deadline else None
         encoder = Encoder if architecture.features_extractor_class is None else ExtractorEncoder
         self.encoder: Encoder | ExtractorEncoder = encoder(architecture, codec)
         embedding = Embedding(self.encoder.size, self.encoder.sensors, tuple(self.encoder.held_groups.values()))
@@ -81,6 +81,10 @@ class WorldModel(nn.Module):
         if architecture.plain_prior and isinstance(self.rssm, MixtureRSSM):
             self.plain_prior = PlainPrior(LayerFactory(architecture), self.rssm, action_size)
         self.new_rows = NewRows() if self.plain_heads or self.plain_prior else None
+
+    def known_deadline(self) -> Deadline | None:
+        """Give the env's deadline, if one has been found. Asking waits for the device."""
+        return None if self.deadline is None else self.deadline.get()
 
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None

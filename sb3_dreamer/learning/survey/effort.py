@@ -23,28 +23,34 @@ _TOLERANCE, _ROUNDING = 1e-3, 1e-6  # of the rewards' spread, and of their size
 def judge_charges(
     rewards: RewardStandardizer, replay: SequenceReplayBuffer, steps: Steps, ranks: Ranks, may_seek: bool
 ) -> None:
-    """Update the verdict on all ranks' replay. Once effort is ruled out, it stays so, even if replay forgets why.
+    """Update the verdict on all ranks' replay. Once it is ``MORE``, it stays so, even if replay forgets why.
 
     :param may_seek: Whether the agent's settings let it seek a goal at the cost of its rewards
     """
-    if not rewards.watches_effort:
+    if not rewards.watches_effort or rewards.effort_verdict == Charges.MORE:
         return
-    verdict = Charges(int(rewards.effort_verdict))
     if not may_seek:
-        verdict = min(verdict, Charges.UNJUDGED)
+        rewards.effort_verdict.fill_(Charges.UNJUDGED)
     elif sum(ranks.collect_in_update(int(replay.streams.written.sum()))) >= PATIENCE:
-        verdict = Charges.MORE
-    elif all(ranks.collect_in_update(has_only_mishaps(replay, steps))):
-        verdict = Charges.ONLY_MISHAPS
-    elif verdict not in (Charges.UNJUDGED, Charges.ONLY_EFFORT) or rewards.terminal_step < 0:
-        verdict = Charges.MORE
-    elif isinstance(space := replay.action_space, Box):
-        codec, stored = BoxActions(space), replay.streams.read("action", steps.stream, steps.row)
-        own = steps.reward, codec.to_env(stored).reshape(-1, codec.size)
-        reward, action = map(np.concatenate, zip(*ranks.collect_in_update(own), strict=True))
-        if len(reward) >= _ROWS_PER_TERM * (2 * action.shape[1] + 2):
-            verdict = Charges.ONLY_EFFORT if is_only_effort(reward, action) else Charges.MORE
-    rewards.effort_verdict.fill_(verdict)
+        rewards.effort_verdict.fill_(Charges.MORE)
+    elif (verdict := _verdict(replay, steps, ranks, ends_vary=bool(rewards.terminal_step < 0))) is not None:
+        rewards.effort_verdict.fill_(verdict)
+
+
+def _verdict(replay: SequenceReplayBuffer, steps: Steps, ranks: Ranks, ends_vary: bool) -> Charges | None:
+    """Give ``None`` where replay cannot tell yet."""
+    reward = np.concatenate(ranks.collect_in_update(steps.reward))
+    if not len(reward) or not np.ptp(reward):
+        return Charges.MORE if ends_vary and len(reward) else None
+    if all(ranks.collect_in_update(has_only_mishaps(replay, steps))):
+        return Charges.ONLY_MISHAPS
+    if ends_vary or not isinstance(space := replay.action_space, Box):
+        return Charges.MORE
+    codec, stored = BoxActions(space), replay.streams.read("action", steps.stream, steps.row)
+    action = np.concatenate(ranks.collect_in_update(codec.to_env(stored).reshape(-1, codec.size)))
+    if len(reward) < _ROWS_PER_TERM * (2 * action.shape[1] + 2):
+        return None
+    return Charges.ONLY_EFFORT if is_only_effort(reward, action) else Charges.MORE
 
 
 def is_only_effort(reward: np.ndarray, action: np.ndarray) -> bool:

@@ -8,18 +8,23 @@ import numpy as np
 
 from sb3_dreamer.learning.survey.steps import Steps
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.spaces.images import is_image
+from sb3_dreamer.spaces.observations import subspaces
 
 _LEAST_FATAL_COST = 3.0  # in steps; an ending that costs less may be the goal, with a charge for the last move
 _STEPS_READ = 128  # of each kind
 
 
 def has_only_mishaps(replay: SequenceReplayBuffer, steps: Steps) -> bool:
-    """Tell whether all steps paid the same, 0 or less, but for penalties on going nowhere or on ending."""
-    if not len(steps.reward) or (usual := steps.reward.max()) > 0:
+    """Tell whether all steps had the same cost, but for penalties on going nowhere or on ending.
+
+    Where time is free, nothing hints at a goal, and to avoid the penalties may be the whole task.
+    """
+    has_picture = any(map(is_image, subspaces(replay.observation_space).values()))
+    if has_picture or not len(steps.reward) or (usual := steps.reward.max()) >= 0:
         return False
     is_penalized, fatal = steps.reward < usual, np.unique(steps.reward[steps.is_terminal])
-    # Where time is free, a penalty at the end is a reason to survive, which may be the whole task.
-    if len(fatal) > 1 or (len(fatal) and not fatal[0] <= _LEAST_FATAL_COST * usual < 0) or not is_penalized.any():
+    if len(fatal) > 1 or (fatal > _LEAST_FATAL_COST * usual).any():
         return False
 
     def any_moved(flags: np.ndarray) -> bool:

@@ -8,7 +8,6 @@ from gymnasium import spaces
 from sb3_dreamer import Dreamer, evaluate_world_model
 from sb3_dreamer.learning.learner import SURVEY_INTERVAL
 from sb3_dreamer.learning.survey.deadline import at_deadline, pays_at_the_end
-from sb3_dreamer.replay.schema import observation_columns
 from tests.helpers import rows, tiny
 
 
@@ -48,7 +47,8 @@ def stopped(step, length):
 def taken_as_terminal(model):
     replay = model.replay_buffer
     everything = np.arange(replay.streams.written[0])
-    return at_deadline(model.policy.world_model.deadline, replay, np.array(0), everything).tolist()
+    deadline = model.policy.world_model.known_deadline()
+    return [] if deadline is None else at_deadline(deadline, replay, np.array(0), everything).tolist()
 
 
 def surveyed(env, **settings):
@@ -78,20 +78,43 @@ def test_a_deadline_is_an_ending(env):
 
 @pytest.mark.parametrize(
     "env",
-    [Timed(stopped), Timed(lambda step, length: [step % 4]), Timed(counting, lengths=range(4, 20))],
-    ids=["no clock", "two days", "cut off at any time"],
+    [
+        Timed(stopped),
+        Timed(lambda step, length: [step % 4]),
+        Timed(counting, lengths=range(4, 20)),
+        Timed(lambda step, length: [np.sin(0.9 * step), np.cos(0.9 * step)], lengths=(20,)),
+    ],
+    ids=["no clock", "two days", "cut off at any time", "a gait's phase"],
 )
 def test_any_other_time_limit_is_not(env):
     assert not any(taken_as_terminal(surveyed(env)))
 
 
-def test_an_episode_that_was_interrupted_has_not_met_it():
-    model = surveyed(Timed(counting)).learn(20)
+@pytest.mark.parametrize("env", [Timed(counting), Timed(stopped, payoff=-5)])
+def test_an_episode_that_was_interrupted_has_not_met_it(env):
+    model = surveyed(env).learn(20)
     model.train(SURVEY_INTERVAL)
-    stored = rows(model)
-    clock = stored[observation_columns(model.observation_space)["clock"]][:, 0]
-    assert sorted(set(clock[stored["is_last"]])) == [4, 8]
-    assert taken_as_terminal(model) == (clock == 8).tolist()
+    ends = np.flatnonzero(rows(model)["is_last"])
+    lengths = np.diff(ends, prepend=-1) - 1
+    assert set(lengths) == {4, 8}
+    assert np.flatnonzero(taken_as_terminal(model)).tolist() == ends[lengths == 8].tolist()
+    assert model.policy.world_model.preprocessor.rewards.terminal_step == 8
+
+
+def test_a_loaded_agent_keeps_its_deadline_until_its_episodes_show_none(tmp_path):
+    surveyed(Timed(counting)).save(tmp_path / "agent")
+    model = Dreamer.load(tmp_path / "agent", Timed(stopped, lengths=(30,)))
+    world_model = model.policy.world_model
+    model.learn(40).train(SURVEY_INTERVAL)
+    assert world_model.known_deadline() is not None
+    model.learn(100, reset_num_timesteps=False).train(SURVEY_INTERVAL)
+    assert world_model.known_deadline() is None
+    assert world_model.preprocessor.rewards.terminal_step == 0
+
+
+def test_a_cost_that_explodes_is_no_payoff():
+    number = np.tile(np.arange(1, 101), 5)
+    assert not pays_at_the_end(-(1.3**number), number, np.flatnonzero(number == 100))
 
 
 @pytest.mark.parametrize(("penalties", "expected"), [([9, 19, 29], True), ([9], False), (range(9, 300, 7), False)])

@@ -175,7 +175,7 @@ class Hallway(gym.Env):
     ("env", "expected"),
     [
         (Hallway(), True),
-        (Hallway(step=0), True),
+        (Hallway(step=0), False),
         (Hallway(pit=[-10]), True),
         (Hallway(wall=-1, pit=[-10]), True),
         (Hallway(step=1), False),
@@ -191,10 +191,18 @@ def test_novelty_pays_while_only_walls_and_pits_are_penalised(env, expected):
     assert seeks_a_goal(tiny(env=env, learning_starts=150).learn(160)) == expected
 
 
-def test_the_search_among_walls_ends_at_the_first_prize():
+def test_the_search_among_walls_ends_for_good_at_the_first_prize(tmp_path):
     model = tiny(env=(env := Hallway()), learning_starts=50).learn(60)
     assert seeks_a_goal(model)
     env.pit = [20]
     model.learn(100, reset_num_timesteps=False).train(SURVEY_INTERVAL)
     assert rows(model)["is_terminal"].any()
     assert not seeks_a_goal(model)
+    model.save(tmp_path / "agent")
+    assert not seeks_a_goal(Dreamer.load(tmp_path / "agent", Hallway()).learn(200))
+
+
+def test_an_agent_that_cannot_act_heeds_the_penalties(tmp_path):
+    tiny(env=Hallway(), learning_starts=100).learn(100).save_replay_buffer(tmp_path / "replay.pkl")
+    model = tiny(env=Hallway()).add_episodes(tmp_path / "replay.pkl")
+    assert not seeks_a_goal(model.learn_offline(1))
