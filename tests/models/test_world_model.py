@@ -126,3 +126,12 @@ def test_a_sequence_starts_from_its_stored_context_unless_an_episode_begins():
     with_context = evaluate(learner, batch, noise)[1].recurrent[0]
     without = evaluate(learner, batch._replace(context=torch.ones_like(batch.context)), noise)[1].recurrent[0]
     assert (with_context != without).any(-1).tolist() == [True, True, False, False]
+
+
+def test_the_reward_head_reads_the_sensors_that_the_action_was_chosen_on():
+    learner, batch, noise = with_batch(env=AnySpaces(*[spaces.Box(-1, 1, (2,))] * 2))
+    read = []
+    learner.policy.world_model.reward_head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    sensors = learner.evaluate(batch, noise).results["world_model"].batch.observation["vector"]
+    follows = ~batch.is_first[1:]
+    assert_close(read[0][1:, :, -2:][follows], sensors[:-1][follows])
