@@ -59,9 +59,7 @@ class RewardStandardizer(Standardizer):
 
     terminal_step: Tensor  # the step at which episodes terminate: 0 if none has, and -1 if that varies
     runs_away: Tensor  # 1 once costs have been seen to explode, as learning/survey/runaway.py describes
-    effort_verdict: (
-        Tensor  # whether rewards only charge for effort (learning/survey/effort.py): 1, -1, or 0 until judged
-    )
+    effort_verdict: Tensor  # one of Charges
 
     def __init__(self, watches_effort: bool) -> None:
         super().__init__(())

@@ -71,9 +71,9 @@ def test_the_acting_state_follows_the_executed_action_and_is_stored_on_its_own_r
     expected = rssm.cell(memory[:-1], latents.stochastic[:-1], action[1:])
     acted_on = ~(stream["is_first"] | stream["is_last"])[1:-1]
     assert_close(memory[1:-1][acted_on], expected[:-1][acted_on])
-    fresh = rssm.cell(torch.zeros(1, rssm.cell_size), torch.zeros(1, 8), torch.zeros(1, 1))
+    fresh = rssm.cell(torch.zeros(1, rssm.cell_size), torch.zeros(1, 4), torch.zeros(1, 1))
     assert_close(memory[stream["is_first"]], fresh.expand(3, -1))
-    assert stream["latent"].shape[1] == rssm.cell_size + 8  # without what only the reward and the ending read
+    assert stream["latent"].shape[1] == rssm.cell_size + 4  # without what only the reward and the ending read
 
 
 @pytest.mark.parametrize(("discrete", "noise", "spread"), [(False, 0.3, 0.3), (False, 0, 0.1), (True, 0.3, 0.2)])

@@ -65,10 +65,9 @@ def with_extractor(kind=Layers, env=None, extractor_kwargs=None, preset="MlpPoli
     return tiny(preset, env, policy_kwargs=policy_kwargs, **changes)
 
 
-def with_loss(kind=Position, loss_kwargs=None, **changes):
-    return tiny(
-        env=Reach(), policy_kwargs=dict(auxiliary_loss_class=kind, auxiliary_loss_kwargs=loss_kwargs), **changes
-    )
+def with_loss(kind=Position, loss_kwargs=None, learned_code=False, **changes):
+    networks = dict(auxiliary_loss_class=kind, auxiliary_loss_kwargs=loss_kwargs, learned_code=learned_code)
+    return tiny(env=Reach(), policy_kwargs=networks, **changes)
 
 
 @pytest.mark.parametrize("space", [MIXED, MIXED["gear"], MIXED["eye"]], ids=["dict", "discrete", "image"])
@@ -143,7 +142,7 @@ def test_an_extractor_is_exported_and_saved_with_the_policy_alone(tmp_path):
 
 
 def test_an_auxiliary_head_learns_and_is_logged_and_saved(tmp_path):
-    model = with_loss(learning_starts=100, learning_rate=1e-2, batch_size=16).learn(100)
+    model = with_loss(learned_code=True, learning_starts=100, learning_rate=1e-2, batch_size=16).learn(100)
     model.train(400)
     assert model.logger.name_to_value["train/auxiliary_position_loss"] < 0.3
     model.save(tmp_path / "agent")
@@ -162,7 +161,7 @@ def test_an_auxiliary_loss_shapes_the_world_model_and_needs_no_weights():
             return self.weight * sequences.latents.square()
 
     agents = [with_loss(Small, dict(weight=weight)).learn(22) for weight in (0, 0, 1)]
-    unweighted, repeated, weighted = (weights(agent)["world_model.encoder.mlp.0.weight"] for agent in agents)
+    unweighted, repeated, weighted = (weights(agent)["world_model.rssm.cell.input.0.weight"] for agent in agents)
     assert torch.equal(repeated, unweighted)
     assert not torch.equal(weighted, unweighted)
 

@@ -64,7 +64,10 @@ def test_an_agent_prefers_the_states_that_pay_unless_it_has_to_survive(
     terminates, has_latents, is_preferred, monkeypatch
 ):
     options = dict(online_queue=False, store_latents=has_latents)
-    model = tiny(env=AnySpaces(SPACE, SPACE), promising_fraction=1, replay_buffer_kwargs=options)
+    networks = dict(watch_deadline=False)  # these places count down like a clock
+    model = tiny(
+        env=AnySpaces(SPACE, SPACE), promising_fraction=1, replay_buffer_kwargs=options, policy_kwargs=networks
+    )
     for length in (9, 12) * 10:
         places = np.linspace(-1, 1, length + 1, dtype=np.float32)[:, None]
         ended = np.arange(1, length + 1) == length

@@ -327,6 +327,7 @@ CHANGED = dict(
 
 
 NEEDED_PARTS = dict(
+    kl_posterior_coef=dict(policy_kwargs=dict(learned_code=True)),
     averaged_updates=dict(train_ratio=48),  # the mean spans one update until there are nine
     reconstruction_coef=dict(policy_kwargs=dict(latent="gaussian")),
     free_nats_per_step=dict(free_nats=8, policy_kwargs=dict(latent="gaussian")),  # amid the steps' KLs

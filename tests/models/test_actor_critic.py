@@ -151,7 +151,8 @@ def test_the_dynamics_gradient_matches_finite_differences():
 def test_only_the_closed_loop_gradient_is_the_derivative_of_a_longer_return(closed):
     plain = dict(gae_lambda=1, ent_coef=0, saturation_coef=0, scale_returns=False, novelty_coef=0)
     one_future = dict(latent_components=1)  # the draw of a component has a gradient that is not a derivative
-    learner, batch, noise = with_batch(horizon=4, closed_loop_gradient=closed, policy_kwargs=one_future, **plain)
+    networks = one_future | dict(plain_heads=False)  # perturbed, they pay so much that rounding hides a small slope
+    learner, batch, noise = with_batch(horizon=4, closed_loop_gradient=closed, policy_kwargs=networks, **plain)
     perturb(learner.policy, 0.3)
     learner.policy.world_model.rssm.linear_path.weight.data[:, -1] = 2  # the later actions have much to answer
     noise["behavior"].action.mul_(0.01)  # no draw may meet the clip

@@ -87,7 +87,7 @@ def test_only_the_reward_and_the_ending_read_the_last_change_and_action():
         return (torch.autograd.grad(network(features).sum(), features)[0] == 0).nonzero().flatten().tolist()
 
     assert unread(agent.actor) == unread(agent.critic) == list(range(32, 32 + 4 + 1))
-    assert unread(model.reward_head) == unread(model.continue_head) == []
+    assert unread(model._reward_output) == unread(model.continue_head) == []
 
 
 def two_futures():

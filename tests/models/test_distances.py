@@ -14,7 +14,7 @@ def test_weights_shrink_to_exactly_zero_and_those_of_the_sensors_most_slowly():
     first, sensors = model.reward_head.mlp[0].weight, slice(model.rssm.recurrent_size, model.rssm.recurrent_size + 2)
     first.data[:3] = torch.tensor([[0.5], [-0.5], [0.005]])
     expected = torch.tensor([[0.47], [-0.47], [0]]).repeat(1, first.shape[1])
-    expected[:2, sensors] = torch.tensor([[0.49], [-0.49]])
+    expected[:2, sensors] = expected[:2, -2:] = torch.tensor([[0.49], [-0.49]])
     learner.optimizers.set_learning_rates({"world_model": 0.1})
     for _ in ("trained", "frozen"):
         learner.optimizers.minimize(0 * model.continue_head[0].weight.sum(), learner.settings.optimizer)
@@ -32,7 +32,7 @@ def test_a_distance_between_sensors_is_learned_from_few_goals():
             features = torch.zeros(len(goals), model.rssm.feature_size)
             places, start = torch.randn(goals.shape, generator=generator), model.rssm.recurrent_size
             features[:, start : start + 6] = torch.cat([places, goals], -1)
-            usual = model.reward_head(features)[:, 0]
+            usual = model._reward_output(features)[:, 0]
             return (usual - (places - goals).norm(dim=-1) + 2).square().mean()
 
         few = torch.randn(12, 3, generator=generator).repeat(10, 1)
