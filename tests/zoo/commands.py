@@ -13,6 +13,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import optuna
 import pytest
 import torch
 import yaml
@@ -21,6 +22,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from benchmarks.kills import survivors
 from sb3_dreamer.zoo.cli import main
 from sb3_dreamer.zoo.tuning import trial
+from sb3_dreamer.zoo.tuning.storage import open_storage
 
 ROOT = Path(__file__).parents[2]
 TINY = "-params size:tiny learning_starts:20 batch_length:6 batch_size:4 train_ratio:6"
@@ -130,6 +132,9 @@ class Mishap(BaseCallback):
         if self.model.horizon == 105:
             os.kill(os.getppid(), int(os.environ["SIGNAL"]))  # to the study alone
             time.sleep(1000)
+        if self.model.horizon == 106 and self.n_calls == 1:  # as the dashboard's button does
+            storage = open_storage("logs/dreamer/study_Clock-v0/journal.log")
+            optuna.load_study(study_name="Clock-v0", storage=storage).tell(0, state=optuna.trial.TrialState.FAIL)
         if self.model.horizon == 104:
             os.killpg(0, signal.SIGINT)  # Ctrl-C; only for a command from forked(), which has its own process group
         return True

@@ -3,9 +3,13 @@ import os
 import re
 import shutil
 import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import optuna
+import psutil
 import pytest
 import yaml
 from optuna.trial import TrialState
@@ -48,6 +52,33 @@ def test_two_processes_share_a_study_in_which_one_trial_diverges():
     assert len({trial.params["ent_coef"] for trial in study.trials}) == 4, "one --seed must not give equal draws"
     assert [list(trial.intermediate_values) for trial in study.trials[1:]] == [[4, 5, 6]] * 3
     assert os.listdir("logs/dreamer") == [FOLDER.name]
+
+
+@pytest.mark.parametrize("address", ["sqlite:///shared.db", "shared.log"])
+def test_workers_that_ask_at_the_same_moment_never_get_the_same_queued_trial(address):
+    study_at(address, *({"horizon": horizon} for horizon in range(40)))
+    together = threading.Barrier(2, timeout=60)
+
+    def take(study):
+        return [(together.wait(), study.ask().number)[1] for _ in range(20)]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(take, [study_at(address), study_at(address)])
+    assert sorted(first + second) == list(range(40))
+
+
+def test_a_trial_that_is_ended_from_outside_stops_and_the_study_goes_on():
+    study = queue({"horizon": 106})
+    assert "Trial 0 was ended from outside" in run(f"{MISHAPS} --n-trials 2")
+    assert [trial.state for trial in study.trials] == [TrialState.FAIL, TrialState.COMPLETE]
+
+
+@pytest.mark.parametrize(("clock_moved_by", "state"), [(2, TrialState.RUNNING), (3600, TrialState.FAIL)])
+def test_only_a_trial_whose_process_is_gone_is_taken_for_abandoned(clock_moved_by, state):
+    study, process = queue(), psutil.Process()
+    study.ask().set_user_attr("worker", [socket.gethostname(), process.pid, process.create_time() - clock_moved_by])
+    run(f"{STUDY} --n-trials 1")
+    assert study.trials[0].state == state
 
 
 def test_a_study_resumes_and_its_trials_can_be_trained():

@@ -3,6 +3,7 @@
 import argparse
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from urllib.parse import quote, unquote
 import optuna
 import sqlalchemy
 from huggingface_sb3 import EnvironmentName
+from optuna.trial import TrialState
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER
 
 from sb3_dreamer.errors import DreamerError, unknown_name
@@ -84,6 +86,15 @@ class Storage:
             return trials[number].user_attrs.get("settings") or HYPERPARAMS_CONVERTER[algo](trials[number].params)
 
 
+class _Database(optuna.storages.RDBStorage):
+    """SQLite ignores the row lock with which Optuna hands out a queued trial, so two workers could both run it."""
+
+    def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
+        if self.engine.name == "sqlite":
+            self.scoped_session().execute(sqlalchemy.text("BEGIN IMMEDIATE"))
+        return super().set_trial_state_values(trial_id, state, values)
+
+
 def open_storage(address: str) -> optuna.storages.BaseStorage:
     """Open a storage, or create it."""
     if (file := _file(address)) is not None:
@@ -93,10 +104,10 @@ def open_storage(address: str) -> optuna.storages.BaseStorage:
             return optuna.storages.JournalStorage(MendedJournal(address))
         for _ in range(3):
             try:
-                return optuna.storages.RDBStorage(address)
+                return _Database(address)
             except sqlalchemy.exc.DBAPIError:  # workers that start together race to create the tables
                 time.sleep(1)
-        return optuna.storages.RDBStorage(address)
+        return _Database(address)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import argparse
 import csv
 import io
 import math
+import os
 import socket
 import time
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import Any
 
 import optuna
 import psutil
+from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
@@ -34,6 +36,7 @@ _COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 _SCORING = ("maximize", "n_evaluations", "eval_episodes")
 _TRIALS_BEFORE_PRUNING, _SECONDS_TO_END = 5, 7.0
+_CLOCK_ERROR = 5.0  # seconds
 
 
 def tune(args: argparse.Namespace, experiment: Experiment, settings: dict[str, Any], storage: Storage) -> None:
@@ -112,7 +115,7 @@ class _Worker:
                     break
                 else:
                     for connection in wait(list(self._running), timeout=0.5):
-                        self._listen(connection)  # type: ignore[arg-type]
+                        self._attend(connection)  # type: ignore[arg-type]
         finally:
             self._stop_all()
             best = self._write_results()
@@ -130,7 +133,7 @@ class _Worker:
     def _start(self) -> None:
         trial, experiment = self._study.ask(), self._experiment
         try:
-            trial.set_user_attr("worker", _identity(psutil.Process()))
+            trial.set_user_attr("worker", [socket.gethostname(), os.getpid(), psutil.Process().create_time()])
             # One sampler for the worker would repeat its draws in every worker, and after every resume.
             self._study.sampler = _sampler(self._args, trial.number)
             extras = {"using_her_replay_buffer": False, "pinned": self._record.pinned}
@@ -146,6 +149,13 @@ class _Worker:
         entry = self._experiment.entry
         pinned = {key: entry[key] for key in self._record.pinned if key in entry}
         return HYPERPARAMS_CONVERTER[self._experiment.algo](params) | pinned
+
+    def _attend(self, connection: Connection) -> None:
+        try:
+            self._listen(connection)
+        except UpdateFinishedTrialError:
+            self._running[connection][1].terminate()
+            self._release(connection, "was ended from outside")
 
     def _listen(self, connection: Connection) -> None:
         trial, process = self._running[connection]
@@ -171,14 +181,17 @@ class _Worker:
             raise RuntimeError(f"Trial {trial.number} failed:\n{details[0]}")
 
     def _end(self, connection: Connection, outcome: str, reason: str) -> None:
-        trial, process = self._running[connection]
+        trial, _ = self._running[connection]
         if reason:
             trial.set_user_attr("ended_by", reason)
         reports = self._study.get_trials(deepcopy=False)[trial.number].intermediate_values
         value = reports[self._args.n_evaluations] if outcome == "finished" else None
-        self._study.tell(trial, value, _STATES.get(outcome, TrialState.FAIL))
-        print(f"Trial {trial.number} {outcome}{f' with {value:.2f}' if outcome == 'finished' else ''}.", flush=True)
-        del self._running[connection]
+        self._study.tell(trial, value, _STATES.get(outcome, TrialState.FAIL), skip_if_finished=True)
+        self._release(connection, f"finished with {value:.2f}" if outcome == "finished" else outcome)
+
+    def _release(self, connection: Connection, outcome: str) -> None:
+        trial, process = self._running.pop(connection)
+        print(f"Trial {trial.number} {outcome}.", flush=True)
         _see_off([process])
         connection.close()
 
@@ -188,17 +201,16 @@ class _Worker:
             process.terminate()
         _see_off(processes)
         for connection in list(self._running):
-            with suppress(OSError):  # the next command will mark it
+            with suppress(OSError, UpdateFinishedTrialError):  # on a full disk, the next command will mark it
                 self._end(connection, "stopped", "The command ended first.")
 
     def _fail_abandoned_trials(self) -> None:
         """Mark the trials of commands on this machine that were killed outright."""
         for trial in self._study.get_trials(states=[TrialState.RUNNING]):
-            host, pid, _ = worker = trial.user_attrs.get("worker", [None, None, None])
-            with suppress(psutil.Error):
-                if host != socket.gethostname() or _identity(psutil.Process(pid)) == worker:
-                    continue
-            self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+            host, pid, began = trial.user_attrs.get("worker", [None, None, None])
+            if host == socket.gethostname() and not _is_alive(pid, began):
+                with suppress(UpdateFinishedTrialError):  # another worker was quicker
+                    self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
 
     def _write_results(self) -> FrozenTrial | None:
         """Bring the study's folder up to date, and give the best trial."""
@@ -230,10 +242,12 @@ def _see_off(processes: list[Any]) -> None:
             process.join()
 
 
-def _identity(process: psutil.Process) -> list[Any]:
-    """A process id alone may have been given out again."""
-    is_alive = process.status() != psutil.STATUS_ZOMBIE
-    return [socket.gethostname(), process.pid, is_alive and round(process.create_time())]
+def _is_alive(pid: int, began: float) -> bool:
+    """A process id alone may have been given out again. A process's start moves when the clock is corrected."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - began) < _CLOCK_ERROR
+    return False
 
 
 def _sampler(args: argparse.Namespace, number: int) -> optuna.samplers.BaseSampler:
