@@ -29,6 +29,7 @@ from sb3_dreamer.spaces.actions import action_codec
 from sb3_dreamer.spaces.checks import require_real_bounds
 from sb3_dreamer.spaces.composite import parts_of
 from sb3_dreamer.spaces.images import channels_come_first, is_image, shape_before_transposing
+from sb3_dreamer.spaces.maps import find_map
 from sb3_dreamer.spaces.observations import ObservationCodec, check_observation_space, subspaces
 
 
@@ -67,7 +68,9 @@ def describe_task(env: VecEnv) -> Task:
     groups, channels = codec.discrete_shapes.values(), sum(shape[-1] for shape in codec.image_shapes.values())
     boxes = [part.space for part in parts_of(env.action_space) if isinstance(part.space, gym.spaces.Box)]
     variables, classes = sum(count for _, count in groups), sum(map(math.prod, groups))
-    return Task(codec.vector_size, variables, classes, channels, sum(math.prod(box.shape) for box in boxes))
+    continuous, layout = sum(math.prod(box.shape) for box in boxes), find_map(codec)
+    task = Task(codec.vector_size, variables, classes, channels, continuous)
+    return task if layout is None else task._replace(map_size="small" if layout.is_small else "large")
 
 
 def transposed_keys(space: gym.Space, env: VecEnv | None) -> list[Hashable]:

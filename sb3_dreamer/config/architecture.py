@@ -66,6 +66,7 @@ class Architecture(Checked):
     fit_prior_mean: bool = False
     learned_code: bool = True
     discrete_sensors: bool = False
+    read_maps: bool = False
     step_features: bool = False
     terminal_rewards: bool = False
     reward_distances: bool = False

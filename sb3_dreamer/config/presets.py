@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sb3_dreamer.config.settings import Settings
 
@@ -16,6 +16,7 @@ class Task(NamedTuple):
     classes: int  # of all those variables together
     image_channels: int  # of all its images together
     continuous_actions: int
+    map_size: Literal["small", "large", None] = None  # of the entries that may be a map
 
 
 @dataclass(frozen=True)
@@ -287,6 +288,9 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         preset = preset.but(**_FOR_DIRECT_SENSORS)
         if task.continuous_actions and not is_small:
             preset = preset.but(**_FOR_LARGE_BODIES)
+    if task.map_size and not task.continuous_actions and not task.image_channels:
+        preset = preset.but(architecture=dict(read_maps=True))
+        preset = preset.but(horizon=8) if task.map_size == "large" else preset
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64

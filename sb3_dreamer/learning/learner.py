@@ -17,10 +17,12 @@ from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
 from sb3_dreamer.learning.survey.deadline import at_deadline, find_deadline, with_deadline
 from sb3_dreamer.learning.survey.effort import judge_charges
+from sb3_dreamer.learning.survey.maps import survey_map
 from sb3_dreamer.learning.survey.statistics import refit
 from sb3_dreamer.learning.survey.steps import latest_steps
 from sb3_dreamer.maths.records import Batch, Metrics
 from sb3_dreamer.models.deadline import Deadline
+from sb3_dreamer.models.maps.rssm import MapRSSM
 from sb3_dreamer.models.user_modules import in_training_mode
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
@@ -138,9 +140,8 @@ class Learner:
                 windows = choose(count)
                 is_new = to_device(windows.rows >= first_new[windows.streams], replay.device)
                 if (earlier + done) % SURVEY_INTERVAL == 0:
-                    self._survey(replay, request)
+                    deadline = self._survey(replay, request)
                     choose = self._chooser(replay, request, earlier + done)
-                    deadline = self.policy.world_model.known_deadline()
                 batch, windows = self._batch(replay, windows, request, deadline)
                 batch = batch._replace(is_new=is_new)
                 noise = self.draw_noise(batch, request.generator, request.explores)
@@ -158,18 +159,25 @@ class Learner:
         log = {f"train/{name}": value for name, value in {**log, "learning_rate": rates["world_model"]}.items()}
         return UpdateResult(done, request.updates - done, done * request.batch_size * replay.batch_length, log)
 
-    def _survey(self, replay: SequenceReplayBuffer, request: UpdateRequest) -> None:
-        """Bring what the model knows of the env as a whole up to date."""
-        model, steps, changes_goals = self.policy.world_model, latest_steps(replay), request.hindsight is not None
+    def _survey(self, replay: SequenceReplayBuffer, request: UpdateRequest) -> Deadline | None:
+        """Bring what the model knows of the env as a whole up to date, and give the deadline if there is one."""
+        model, changes_goals = self.policy.world_model, request.hindsight is not None
+        has_map, preprocessor = isinstance(model.rssm, MapRSSM), model.preprocessor
+        if not (has_map or model.deadline or preprocessor.rewards or preprocessor.sensors):
+            return None
+        steps = latest_steps(replay)
+        if isinstance(model.rssm, MapRSSM):
+            survey_map(model.rssm, replay, steps, request.normalization, self._ranks)
         if model.deadline is not None:
-            find_deadline(model.deadline, model.preprocessor.rewards, replay, steps, self._ranks)
+            find_deadline(model.deadline, preprocessor.rewards, replay, steps, self._ranks)
         if (deadline := model.known_deadline()) is not None:
             steps = with_deadline(deadline, replay, steps)
         transform = self.settings.world_model.reward_transform
-        refit(model.preprocessor, replay, steps, request.normalization, transform, self._ranks, changes_goals)
-        if (rewards := model.preprocessor.rewards) is not None:  # hindsight finds goals that the rewards do not show
+        refit(preprocessor, replay, steps, request.normalization, transform, self._ranks, changes_goals)
+        if (rewards := preprocessor.rewards) is not None:  # hindsight finds goals that the rewards do not show
             may_seek = self.settings.behavior.novelty_coef > 0 and request.has_acted and not changes_goals
             judge_charges(rewards, replay, steps, self._ranks, may_seek)
+        return deadline
 
     def _batch(
         self, replay: SequenceReplayBuffer, windows: Windows, request: UpdateRequest, deadline: Deadline | None

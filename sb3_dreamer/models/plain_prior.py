@@ -32,6 +32,7 @@ class PlainPrior(nn.Module):
     def __init__(self, layers: LayerFactory, rssm: MixtureRSSM, action_size: int) -> None:
         super().__init__()
         self._latent, self._read = rssm.latent, rssm.sensors or rssm.latent.numbers
+        self._action_size = action_size  # without the view that follows it where there is a map
         inputs = self._read + self._latent.size - self._latent.numbers + action_size
         self.network = layers.mlp(inputs, _WIDTH, _DEPTH, self._latent.input_size, scale=_LAST_SCALE)
         self.network[0] = SparseLinear.in_place_of(self.network[0], torch.zeros(inputs))
@@ -44,7 +45,7 @@ class PlainPrior(nn.Module):
 
     def forward(self, previous: Tensor, action: Tensor, unit: Tensor) -> Mixture:
         """Predict z from the ``previous`` one (..., Z), with its numbers' changes in ``unit`` (V,)."""
-        seen = [previous[..., : self._read], previous[..., self._latent.numbers :], action]
+        seen = [previous[..., : self._read], previous[..., self._latent.numbers :], action[..., : self._action_size]]
         output = self.network(torch.cat([part for part in seen if part.shape[-1]], -1))
         return self._latent.parameters(output, previous, unit)
 

@@ -10,6 +10,8 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.maths.transforms import LINEAR_RANGE, restore_tails, squash_tails, symexp, symlog
 from sb3_dreamer.models.blocks.pictures import PictureScaler
+from sb3_dreamer.models.maps.legend import Legend
+from sb3_dreamer.spaces.maps import find_map
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 _LARGEST_PREDICTION = 7.0  # which stands for about 11 standard deviations
@@ -100,6 +102,9 @@ class Preprocessor(nn.Module):
         standardizes = architecture.normalize_observations and codec.vector_size
         self.sensors = Standardizer((codec.vector_size,)) if standardizes else None
         self.rewards = RewardStandardizer(architecture.watch_effort) if architecture.normalize_rewards else None
+        may_hold_map = architecture.latent == "mixture" and architecture.features_extractor_class is None
+        layout = find_map(codec) if architecture.read_maps and may_hold_map else None
+        self.legend = None if layout is None else Legend(layout, codec)
 
     @property
     def runs_away(self) -> bool:
@@ -112,7 +117,7 @@ class Preprocessor(nn.Module):
         if (vector := observation.get(VECTOR)) is not None:
             vector = vector if self.sensors is None else squash_tails(self.sensors(vector), LINEAR_RANGE)
             scaled[VECTOR] = symlog(vector.float()) if self._symlog else vector.float()
-        return scaled
+        return scaled if self.legend is None else self.legend(observation, scaled)
 
     def inverse(self, scaled: Observation) -> Observation:
         """Undo the call, but for dtypes."""
@@ -122,7 +127,7 @@ class Preprocessor(nn.Module):
             if self.sensors is not None:
                 vector = self.sensors.inverse(restore_tails(vector.double(), LINEAR_RANGE))
             observation[VECTOR] = vector
-        return observation
+        return observation if self.legend is None else self.legend.inverse(observation)
 
     def bounded(self, predicted: Observation) -> Observation:
         """Cut standardised sensors short, since :meth:`inverse` would magnify a wild prediction exponentially."""

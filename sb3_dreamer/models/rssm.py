@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -40,34 +40,34 @@ class Filtered(NamedTuple):
     prior: Mixture | None = None  # (T - 1, B, ...), of the mixture latent
 
 
+class Latent(Protocol):
+    """What all kinds of z have."""
+
+    @property
+    def size(self) -> int:
+        """Z."""
+
+    def noise(self, shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
+        """Draw the noise for that many states."""
+
+
 class RSSM(nn.Module, ABC):
     """One step that observes, one that imagines, and the scan over replayed sequences."""
 
-    latent: GaussianLatent | CategoricalLatent | MixtureLatent
-
-    def __init__(self, architecture: Architecture, action_size: int, beside_cell: int = 0) -> None:
-        """``beside_cell`` counts the numbers of h that follow the cell's own."""
-        super().__init__()
-        self.cell_size, self._action_size = architecture.recurrent_size, action_size
-        self.recurrent_size = self.cell_size + beside_cell
-        self.feature_size = self.recurrent_size + self.latent.size
-        self.for_outcomes = range(0)  # the features that the actor and the critic do not read
-        self.redundant_code = slice(0)  # the part of z that is learned from sensors that z also holds
-        layers = LayerFactory(replace(architecture, norm_gain=1.0))  # a louder input would drown what the cell recalls
-        self.cell: Cell = CELLS[architecture.cell](
-            layers, self.cell_size, self.latent.size, action_size, architecture.rssm_width
-        )
+    latent: Latent
+    cell_size: int  # the numbers of h that are the cell's own, and come first
+    recurrent_size: int
+    feature_size: int
+    for_outcomes = range(0)  # the features that the actor and the critic do not read
+    redundant_code = slice(0)  # the part of z that is learned from sensors that z also holds
 
     def initial(self, count: int, device: torch.device) -> State:
         """Make ``count`` all-zero states."""
         return State(*(torch.zeros(count, size, device=device) for size in (self.recurrent_size, self.latent.size)))
 
+    @abstractmethod
     def first_recurrent(self, device: torch.device) -> Tensor:
         """Give the h (1, D) that every episode begins with."""
-        nothing, action = self.initial(1, device), torch.zeros(1, self._action_size, device=device)
-        memory, beside = nothing.recurrent.tensor_split([self.cell_size], -1)
-        first = self.cell(memory, nothing.stochastic, self.cell.embed_action(action))
-        return torch.cat([first, beside], -1)
 
     @abstractmethod
     def observe_step(
@@ -95,17 +95,50 @@ class RSSM(nn.Module, ABC):
         """Move any running statistics towards those of replayed (T, B) states. ``pool`` joins all ranks' shares."""
 
     @property
+    @abstractmethod
     def packed_size(self) -> int:
         """The numbers in a packed state."""
+
+    @abstractmethod
+    def pack(self, state: State) -> Tensor:
+        """Shrink states to (..., packed_size) for replay to store. No later state depends on ``for_outcomes``."""
+
+    @abstractmethod
+    def unpack(self, packed: Tensor) -> State:
+        """Undo :meth:`pack`, with zeros for what it left out."""
+
+
+class CellRSSM(RSSM):
+    """One whose cell reads all of z."""
+
+    latent: GaussianLatent | CategoricalLatent | MixtureLatent
+
+    def __init__(self, architecture: Architecture, action_size: int, beside_cell: int = 0) -> None:
+        """``beside_cell`` counts the numbers of h that follow the cell's own."""
+        super().__init__()
+        self.cell_size, self._action_size = architecture.recurrent_size, action_size
+        self.recurrent_size = self.cell_size + beside_cell
+        self.feature_size = self.recurrent_size + self.latent.size
+        layers = LayerFactory(replace(architecture, norm_gain=1.0))  # a louder input would drown what the cell recalls
+        self.cell: Cell = CELLS[architecture.cell](
+            layers, self.cell_size, self.latent.size, action_size, architecture.rssm_width
+        )
+
+    def first_recurrent(self, device: torch.device) -> Tensor:
+        nothing, action = self.initial(1, device), torch.zeros(1, self._action_size, device=device)
+        memory, beside = nothing.recurrent.tensor_split([self.cell_size], -1)
+        first = self.cell(memory, nothing.stochastic, self.cell.embed_action(action))
+        return torch.cat([first, beside], -1)
+
+    @property
+    def packed_size(self) -> int:
         return self.recurrent_size - len(self.for_outcomes) + self.latent.variables
 
     def pack(self, state: State) -> Tensor:
-        """Shrink states to (..., packed_size) for replay to store. No later state depends on ``for_outcomes``."""
         recurrent = state.recurrent[..., : self.recurrent_size - len(self.for_outcomes)]
         return torch.cat([recurrent, self.latent.compress(state.stochastic)], -1).detach()
 
     def unpack(self, packed: Tensor) -> State:
-        """Undo :meth:`pack`, with zeros for what it left out."""
         recurrent, compressed = packed.tensor_split([-self.latent.variables], -1)
         return State(F.pad(recurrent, (0, len(self.for_outcomes))), self.latent.expand(compressed))
 
@@ -118,7 +151,7 @@ class RSSM(nn.Module, ABC):
         return self.cell(state.recurrent.where(keep, 0), state.stochastic.where(keep, 0), action)
 
 
-class SampledRSSM(RSSM):
+class SampledRSSM(CellRSSM):
     """The published model, in which z is a sample from the posterior q(z | h, x) or from the prior p(z | h)."""
 
     latent: GaussianLatent | CategoricalLatent
@@ -171,7 +204,7 @@ class SampledRSSM(RSSM):
         return State(recurrent, self.latent.sample(posterior, noise)), posterior
 
 
-class MixtureRSSM(RSSM):
+class MixtureRSSM(CellRSSM):
     """The recipes' model. z stands for the present observation alone, and h for all that came before it.
 
     So z is as good at an episode's first step as at any other. If the embedding begins with ``sensors``, z does too:

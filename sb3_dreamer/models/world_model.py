@@ -15,6 +15,8 @@ from sb3_dreamer.models.deadline import Deadline, KeptDeadline
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
 from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead, capped_loss
+from sb3_dreamer.models.maps.legend import MAP
+from sb3_dreamer.models.maps.rssm import MapRSSM
 from sb3_dreamer.models.new_rows import NewRows
 from sb3_dreamer.models.plain_heads import Opinions, PlainHeads
 from sb3_dreamer.models.plain_prior import PlainPrior
@@ -55,11 +57,15 @@ class WorldModel(nn.Module):
         encoder = Encoder if architecture.features_extractor_class is None else ExtractorEncoder
         self.encoder: Encoder | ExtractorEncoder = encoder(architecture, codec)
         embedding = Embedding(self.encoder.size, self.encoder.sensors, tuple(self.encoder.held_groups.values()))
-        self.rssm: RSSM = RSSMS[architecture.latent](architecture, embedding, action_size)
-        features = self.rssm.feature_size
-        self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, features)
+        self.rssm: RSSM
+        if (legend := self.preprocessor.legend) is None:
+            self.rssm = RSSMS[architecture.latent](architecture, embedding, action_size)
+        else:
+            self.rssm = MapRSSM(architecture, embedding, action_size, legend)
+        features, decoded = self.rssm.feature_size, (self._mixture or self.rssm).feature_size
+        self.decoder = REPRESENTATION_LOSSES[architecture.representation](architecture, codec, self.encoder, decoded)
         self._reward_cases = 1 + architecture.terminal_rewards  # if the episode goes on, and if it terminates
-        has_readings = isinstance(self.rssm, MixtureRSSM) and architecture.step_features and self.encoder.sensors
+        has_readings = self._mixture and architecture.step_features and self.encoder.sensors
         self._earlier_sensors = self.encoder.sensors if architecture.reward_context and has_readings else 0
         self.reward_head = SCALAR_HEADS[architecture.reward_head](
             architecture, features + self._earlier_sensors, architecture.reward_layers, self._reward_cases
@@ -78,9 +84,15 @@ class WorldModel(nn.Module):
             step_size = len(self.rssm.last_step(torch.zeros(features)))
             self.plain_heads = PlainHeads(LayerFactory(architecture), step_size, self._reward_cases)
         self.plain_prior = None
-        if architecture.plain_prior and isinstance(self.rssm, MixtureRSSM):
-            self.plain_prior = PlainPrior(LayerFactory(architecture), self.rssm, action_size)
+        if architecture.plain_prior and self._mixture:
+            self.plain_prior = PlainPrior(LayerFactory(architecture), self._mixture, action_size)
         self.new_rows = NewRows() if self.plain_heads or self.plain_prior else None
+
+    @property
+    def _mixture(self) -> MixtureRSSM | None:
+        """The recipes' model of all but a map."""
+        rssm = self.rssm.rest if isinstance(self.rssm, MapRSSM) else self.rssm
+        return rssm if isinstance(rssm, MixtureRSSM) else None
 
     def known_deadline(self) -> Deadline | None:
         """Give the env's deadline, if one has been found. Asking waits for the device."""
@@ -95,13 +107,16 @@ class WorldModel(nn.Module):
 
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None, asks_plain_prior: bool = True) -> State:
         """Advance (N, ...) states with no observation."""
-        if asks_plain_prior and self.plain_prior is not None and isinstance(self.rssm, MixtureRSSM):
+        if asks_plain_prior and self.plain_prior is not None and isinstance(self.rssm, MixtureRSSM | MapRSSM):
             return self.rssm.imagine_step(state, action, noise, self.plain_prior.revise)
         return self.rssm.imagine_step(state, action, noise)
 
     def decode(self, state: State) -> Observation:
         """Predict the observation in the units that :meth:`observe` takes, with logits for its discrete entries."""
-        return self.preprocessor.inverse(self.preprocessor.bounded(self.decoder(self.rssm.decodable(state))))
+        predicted = self.preprocessor.bounded(self.decoder(self.rssm.decodable(state)))
+        if isinstance(self.rssm, MapRSSM):
+            predicted[MAP] = self.rssm.parts(state)[2]
+        return self.preprocessor.inverse(predicted)
 
     def outcomes(self, features: Tensor, settings: WorldModelSettings) -> tuple[Tensor, Tensor]:
         """Predict the scaled reward, and gamma times the probability of going on, both (...)."""
@@ -134,7 +149,7 @@ class WorldModel(nn.Module):
         goes_on = ~batch.is_terminal * (settings.gamma if settings.discount_in_continue else 1.0)
         continue_logit = self.continue_head(features).float().squeeze(-1)
         errors = {
-            self.decoder.loss_name: self.decoder.loss(filtered.to_decode, scaled, embedding),
+            self.decoder.loss_name: self.decoder.loss(filtered.to_decode, scaled, embedding[..., : self.encoder.size]),
             "reward": reward_loss,
             "continue": F.binary_cross_entropy_with_logits(continue_logit, goes_on, reduction="none"),
             "kl_prior": floored(filtered.kl_prior),
@@ -151,8 +166,9 @@ class WorldModel(nn.Module):
             opinions = on_rewards, Opinions(survives, continue_logit.detach().sigmoid(), goes_on)
             metrics |= dict(reward_head_share=plain.reward_blend.share, continue_head_share=plain.continue_blend.share)
         leads = None
-        if (second := self.plain_prior) is not None and isinstance(rssm, MixtureRSSM) and filtered.prior is not None:
-            loss, leads = second.score(rssm, filtered.states.stochastic.detach(), batch.action, filtered.prior)
+        if (second := self.plain_prior) is not None and (mixture := self._mixture) and filtered.prior is not None:
+            codes = filtered.states.stochastic[..., : mixture.latent.size].detach()
+            loss, leads = second.score(mixture, codes, batch.action, filtered.prior)
             losses["plain_prior"] = Loss(loss * ~batch.is_first[1:], settings.kl_prior_coef)
             metrics["plain_prior_share"] = second.is_chosen.float()
         replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, opinions, leads)
@@ -189,16 +205,17 @@ class WorldModel(nn.Module):
 
     def _reward_output(self, features: Tensor) -> Tensor:
         """Run the reward head. It could work the sensors before the step out from the features, but is slow to."""
-        if self._earlier_sensors and isinstance(self.rssm, MixtureRSSM):
-            features = torch.cat([features, self.rssm.readings(features)[0]], -1)
+        if self._earlier_sensors and self._mixture:
+            features = torch.cat([features, self._mixture.readings(features)[0]], -1)
         return self.reward_head(features)
 
     def _progress(self, features: Tensor) -> Tensor | None:
-        if self.progress is None or not isinstance(self.rssm, MixtureRSSM):
+        if self.progress is None or self._mixture is None:
             return None
-        progress, rewards = self.progress(*self.rssm.readings(features)), self.preprocessor.rewards
+        progress, rewards = self.progress(*self._mixture.readings(features)), self.preprocessor.rewards
         # Runaway costs would bend the potential, whose errors then swamp the small costs that matter.
         return progress if rewards is None else progress * (rewards.runs_away == 0)
 
     def _embed(self, observation: Observation, scaled: Observation) -> Tensor:
-        return self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)
+        embedding = self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)
+        return torch.cat([embedding, scaled[MAP]], -1) if MAP in scaled else embedding

@@ -124,6 +124,7 @@ class ObservationCodec:
                 for group in variable_groups(classes, pad_classes):
                     self._discrete[f"discrete{len(self._discrete)}"] = _Group(key, group, classes[group], starts[group])
         self.discrete_shapes = {name: (int(g.classes.max()), len(g.classes)) for name, g in self._discrete.items()}
+        self.discrete_keys = {name: group.key for name, group in self._discrete.items()}
         self.vector_size = sum(math.prod(self.entries[key].shape) for key in self.vector_keys)
         self.number_keys = [key for key, entry in self.entries.items() if not is_image(entry)]
         self.number_count = sum(math.prod(self.entries[key].shape) for key in self.number_keys)

@@ -1,0 +1,113 @@
+"""Finding in replay whether an entry is a map, its codes, which of them mark single things, and the agent."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sb3_dreamer.learning.survey.steps import Steps
+from sb3_dreamer.maths.records import Observation
+from sb3_dreamer.models.maps.legend import Legend
+from sb3_dreamer.models.maps.rssm import MapRSSM
+from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
+from sb3_dreamer.replay.normalization import Normalization
+from sb3_dreamer.runtime.distributed import Ranks
+
+_DRAWN_STEPS, _LATEST_STEPS = 384, 128
+_ENOUGH_STEPS = 200  # after which the networks are spared any change of mind that is not forced
+_LEAST_PRESENCE = 0.9  # the share of maps that the agent must be on
+_WORTH_OF_MOVING = 0.1  # beside that of moving as the action says
+_LEAST_WALKING, _LEAST_ALONG_AXIS = 0.9, 0.1  # shares of the agent's moves
+
+
+class Sample(NamedTuple):
+    """Some steps, as the codec's raw tensors."""
+
+    observation: Observation  # (2, n, ...), before and after
+    action: Tensor  # (n, A)
+
+
+def survey_map(
+    rssm: MapRSSM, replay: SequenceReplayBuffer, steps: Steps, normalization: Normalization, ranks: Ranks
+) -> None:
+    """Bring the legend, the single planes and the agent up to date with some steps from all ranks' replay."""
+    legend = rssm.latent.legend
+    if not legend.is_map and legend.steps_seen >= _ENOUGH_STEPS:
+        return
+    shares = ranks.collect_in_update(_some_steps(replay, steps, normalization, legend.layout.source))
+    values, action = (torch.from_numpy(np.concatenate(each, 1)).to(replay.device) for each in zip(*shares, strict=True))
+    if action.shape[1]:
+        follow_map(rssm, Sample({legend.layout.source: values}, action[1]))
+
+
+def follow_map(rssm: MapRSSM, sample: Sample) -> None:
+    """Take in a sample. An entry whose shape is a guess is a map only if something walks about on it."""
+    legend = rssm.latent.legend
+    if legend.steps_seen >= _ENOUGH_STEPS:
+        _read(rssm, sample)
+        return
+    legend.steps_seen.fill_(len(sample.action))
+    for order in range(len(legend.layout.places)):
+        for buffer, value in ((legend.order, order), (legend.is_map, 1), (rssm.rules.is_single, 1)):
+            buffer.fill_(value)
+        legend.channel.zero_()
+        rssm.view.agent.zero_()
+        planes = _read(rssm, sample)
+        if legend.is_map and (not legend.layout.is_flat or _walks(rssm, planes)):
+            return
+    legend.is_map.zero_()
+
+
+def _read(rssm: MapRSSM, sample: Sample) -> Tensor:
+    """Add what a sample shows, and give its planes (2, n, planes, cells)."""
+    _learn_codes(rssm.latent.legend, sample.observation)
+    counts = (planes := rssm.latent.legend.planes(sample.observation)).sum(-1)
+    is_single = rssm.rules.is_single.mul_(counts.amax((0, 1)) <= 1)
+    if not (rssm.view.agent * is_single).any():
+        moves = (planes[1] - planes[0]) @ rssm.view.coordinates * counts.prod(0).unsqueeze(-1)
+        scores = is_single * (counts[0].mean(0) >= _LEAST_PRESENCE) * _obedience(moves, sample.action)
+        rssm.view.agent.copy_((torch.arange(len(scores), device=scores.device) == scores.argmax()) & (scores > 0))
+    return planes
+
+
+def _learn_codes(legend: Legend, observation: Observation) -> None:
+    """Give each new code a free plane. If there are too few, this is no map."""
+    pairs = zip(legend.channel.tolist(), legend.code.tolist(), strict=True)
+    known = [(flags.index(1), code) for flags, code in pairs if any(flags)]
+    channels = enumerate(legend.values(observation).unbind(-2))
+    seen = {(channel, code) for channel, values in channels for code in values[values != 0].unique().tolist()}
+    if len(known) + len(new := sorted(seen.difference(known))) > legend.layout.planes:
+        legend.is_map.zero_()
+        return
+    for plane, (channel, code) in enumerate(new, len(known)):
+        legend.channel[plane, channel], legend.code[plane] = 1, code
+
+
+def _obedience(moves: Tensor, action: Tensor) -> Tensor:
+    """Score each plane (planes,) by how much of its ``moves`` (n, planes, 2) the ``action`` (n, A) explains."""
+    directions = moves.sign().flatten(1)
+    explained = action @ (action.pinverse(1e-4) @ (directions - directions.mean(0)))
+    return (explained.square() + _WORTH_OF_MOVING * directions.abs()).mean(0).view(-1, 2).sum(-1)
+
+
+def _walks(rssm: MapRSSM, planes: Tensor) -> bool:
+    """Tell whether the agent moves to neighbouring cells, and along both axes."""
+    own = (planes * rssm.view.agent.unsqueeze(-1)).sum(-2)
+    before, after = own[:, own.any(-1).all(0)].argmax(-1)
+    width = rssm.latent.legend.layout.sides[1]
+    moves = torch.stack([after // width - before // width, after % width - before % width], -1)[after != before].abs()
+    steps = moves[moves.amax(-1) == 1]
+    return len(steps) > _LEAST_WALKING * len(moves) and bool((steps.sum(0) > _LEAST_ALONG_AXIS * len(steps)).all())
+
+
+def _some_steps(
+    replay: SequenceReplayBuffer, steps: Steps, normalization: Normalization, source: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the tensor ``source`` and the action, (2, n, ...), before and after the latest steps and some others."""
+    usable = np.flatnonzero(steps.row > replay.streams.oldest[steps.stream] + 1)  # a window follows a stored latent
+    age = replay.streams.written[steps.stream[usable]] - steps.row[usable]
+    drawn = replay.rng.choice(usable, min(len(usable), _DRAWN_STEPS), replace=False)
+    chosen = np.union1d(drawn, usable[np.argsort(age, kind="stable")[:_LATEST_STEPS]])
+    batch = replay.read(Windows(steps.stream[chosen], steps.row[chosen] + np.array([[-1], [0]])), normalization)
+    return batch.observation[source].cpu().numpy(), batch.action.cpu().numpy()

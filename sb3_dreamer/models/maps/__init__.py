@@ -1,0 +1,1 @@
+"""Observations that are maps: grids whose cells hold a few codes."""

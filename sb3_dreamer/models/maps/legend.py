@@ -1,0 +1,72 @@
+"""Between a map's codes and its planes: one grid of flags for each kind of thing on it."""
+
+import torch
+from torch import Tensor, nn
+
+from sb3_dreamer.maths.categorical import one_hot
+from sb3_dreamer.maths.records import Observation
+from sb3_dreamer.spaces.maps import MapLayout
+from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
+
+MAP = "map"  # the planes in a preprocessed observation, (..., planes * cells)
+
+
+class Legend(nn.Module):
+    """Says what each plane stands for. learning/survey/maps.py fills it in.
+
+    A space does not tell a map from a table of readings. So the networks have room for both, and see one of them as
+    a constant: a map's sensors, or a table's planes.
+    """
+
+    is_map: Tensor  # 1 once replay has shown that it is
+    steps_seen: Tensor  # the most that it has been judged on
+    order: Tensor  # which of the layout's ways to read it applies
+    channel: Tensor  # (planes, channels), one-hot, or all 0 for a plane that is still free
+    code: Tensor  # (planes,)
+    orders: Tensor
+    covers: Tensor
+
+    def __init__(self, layout: MapLayout, codec: ObservationCodec) -> None:
+        super().__init__()
+        self.layout, orders = layout, torch.from_numpy(layout.places).flatten(1)
+        self._classes, size = codec.discrete_shapes.get(layout.source, (0, codec.vector_size))
+        for name in ("is_map", "steps_seen", "order"):
+            self.register_buffer(name, torch.zeros(()))
+        self.register_buffer("channel", torch.zeros(layout.planes, layout.places.shape[1]))
+        self.register_buffer("code", torch.ones(layout.planes))
+        self.register_buffer("orders", orders, persistent=False)
+        self.register_buffer("covers", torch.zeros(size).index_fill(0, orders[0], 1), persistent=False)
+
+    def values(self, observation: Observation) -> Tensor:
+        """Take the map (..., channels, cells) from a raw observation."""
+        numbers = observation[self.layout.source]
+        if self.layout.source != VECTOR:
+            numbers = numbers.argmax(-2)
+        return numbers.index_select(-1, self._places).float().unflatten(-1, (-1, self.layout.cells))
+
+    def planes(self, observation: Observation) -> Tensor:
+        """Give the planes (..., planes, cells) of a raw observation."""
+        # A matrix product could round the codes, at a GPU's lower precision.
+        of_planes = (self.values(observation).unsqueeze(-3) * self.channel.unsqueeze(-1)).sum(-2)
+        return (of_planes == self.code.unsqueeze(-1)) * self.is_map
+
+    def forward(self, observation: Observation, scaled: Observation) -> Observation:
+        """Move the map in the ``scaled`` form of a raw observation to its planes, leaving zeros or the first class."""
+        own, hidden = scaled[self.layout.source], self.is_map * self.covers > 0
+        blank = 0.0 if self.layout.source == VECTOR else one_hot(torch.zeros_like(self.covers), self._classes)
+        return scaled | {self.layout.source: torch.where(hidden, blank, own), MAP: self.planes(observation).flatten(-2)}
+
+    def inverse(self, observation: Observation) -> Observation:
+        """Move it back, in raw units. Where a dream has put two codes in one cell, the later plane's shows."""
+        rest, source = {name: each for name, each in observation.items() if name != MAP}, self.layout.source
+        flags = observation[MAP].unflatten(-1, (self.layout.planes, 1, -1)) * self.channel.unsqueeze(-1)
+        is_last = flags.cumsum(-3) == flags.sum(-3, keepdim=True)
+        values = (flags * is_last * self.code[:, None, None]).sum(-3).flatten(-2)
+        numbers = values.new_zeros(*values.shape[:-1], len(self.covers)).index_copy(-1, self._places, values)
+        # As logits, these leave no chance of another class.
+        own = numbers if source == VECTOR else one_hot(numbers, self._classes).log()
+        return rest | {source: torch.where(self.is_map * self.covers > 0, own, rest[source])}
+
+    @property
+    def _places(self) -> Tensor:
+        return self.orders[-1].where(self.order > 0, self.orders[0])

@@ -1,0 +1,102 @@
+"""Which part of an observation may be a map: a grid whose cells hold codes, such as 1 for a wall and 2 for the goal."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_dreamer.spaces.images import channels_come_first
+from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
+
+_SHORTEST_SIDE = 4
+_FEW_FLAGS, _MOST_FLAGS = 256, 1600  # flags in all of a map's planes together
+_WIDEST_BOUNDS = 255  # of floats that may be codes
+_FRACTIONS = 4  # such as 0.5, that one channel of floats is given room for
+_SPARE_PLANES = 7  # beyond one for each channel, where the bounds would allow more
+_MOST_FLAT_CHANNELS, _FEWEST_FLAT_FLOATS = 4, 25  # fewer floats are far more often readings
+
+
+class MapLayout(NamedTuple):
+    """A map's place in an observation."""
+
+    source: str  # the codec's tensor that holds it
+    places: np.ndarray  # (orders, channels, height, width), each value's index there, for each way to read it
+    planes: int  # the most pairs of a channel and a code other than 0 that it can hold
+    is_flat: bool  # so that its shape is only a guess
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """Height and width."""
+        return self.places.shape[2:]
+
+    @property
+    def cells(self) -> int:
+        """Height times width."""
+        return math.prod(self.sides)
+
+    @property
+    def flags(self) -> int:
+        """The numbers in all its planes."""
+        return self.planes * self.cells
+
+    @property
+    def is_small(self) -> bool:
+        """Whether its planes cost a network little."""
+        return self.flags <= _FEW_FLAGS
+
+
+def find_map(codec: ObservationCodec) -> MapLayout | None:
+    """Stack the largest grids of one size that the space allows to hold codes. Only values can show that they do."""
+    found, start = [], 0
+    for key in codec.vector_keys:
+        found.append(_of_box(codec.entries[key], start))
+        start += math.prod(codec.entries[key].shape)
+    for name, key in codec.discrete_keys.items():
+        (classes, variables), shape = codec.discrete_shapes[name], codec.entries[key].shape
+        if variables == math.prod(shape):
+            found.append(_layout(name, np.arange(variables).reshape(shape), classes - 1))
+    alike: dict[Any, list[MapLayout]] = {}
+    for layout in filter(None, found):
+        alike.setdefault((layout.source, layout.sides, layout.is_flat, len(layout.places)), []).append(layout)
+    stacks = [stack for stack in map(_stacked, alike.values()) if stack.flags <= _MOST_FLAGS]
+    return max(stacks, key=lambda stack: (not stack.is_flat, stack.cells), default=None)
+
+
+def _of_box(space: spaces.Box, start: int) -> MapLayout | None:
+    places = start + np.arange(size := math.prod(space.shape)).reshape(space.shape)
+    low, high, is_float = float(space.low.min(initial=0)), float(space.high.max(initial=0)), space.dtype.kind == "f"
+    if is_float and (high - low > _WIDEST_BOUNDS or (places.ndim == 1 and size < _FEWEST_FLAT_FLOATS)):
+        return None
+    layout = _layout(VECTOR, places, math.ceil(high - low))
+    if layout is not None and is_float and layout.places.shape[1] == 1:
+        return layout._replace(planes=max(layout.planes, _FRACTIONS))
+    return layout
+
+
+def _layout(source: str, places: np.ndarray, codes: int) -> MapLayout | None:
+    """Arrange an entry's ``places``, whose values can be any of that many ``codes`` or 0."""
+    if places.ndim == 1:
+        orders = _squares_in(places, _MOST_FLAT_CHANNELS if codes == 1 else 1)
+    elif places.ndim == 3 and channels_come_first(places.shape):
+        orders = [places]
+    else:
+        orders = [np.moveaxis(np.atleast_3d(places), -1, 0)] if places.ndim in (2, 3) else []
+    if not orders or not codes or min(orders[0].shape[1:]) < _SHORTEST_SIDE:
+        return None
+    return MapLayout(source, np.stack(orders), codes * len(orders[0]), places.ndim == 1)
+
+
+def _squares_in(flat: np.ndarray, most_channels: int) -> list[np.ndarray]:
+    """Give the largest square that a flat entry can be, with its channels first and with them last."""
+    for channels in range(1, most_channels + 1):
+        if channels * (side := math.isqrt(len(flat) // channels)) ** 2 == len(flat):
+            first, last = flat.reshape(channels, side, side), flat.reshape(side, side, channels)
+            return [first] if channels == 1 else [first, np.moveaxis(last, -1, 0)]
+    return []
+
+
+def _stacked(layers: list[MapLayout]) -> MapLayout:
+    places = np.concatenate([layer.places for layer in layers], 1)
+    planes = min(sum(layer.planes for layer in layers), places.shape[1] + _SPARE_PLANES)
+    return layers[0]._replace(places=places, planes=planes)
