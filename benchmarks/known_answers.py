@@ -19,6 +19,7 @@ import numpy as np
 import onnxruntime
 import torch
 
+from benchmarks.known_maps import Coins, SlipperyRoom
 from benchmarks.known_tasks import (
     Battery,
     Bet,
@@ -163,6 +164,8 @@ TASKS = {
     "offers": Task(lambda _: Offers(), 4000, [Check("return", mean_return, 18)]),
     "liquidation": Task(lambda _: Liquidation(), 2000, [Check("return", mean_return, 5.8)]),
     "ledge": Task(lambda _: Ledge(), 3000, [Check("return", mean_return, 1990)]),
+    "slippery-room": Task(lambda _: SlipperyRoom(), 3000, [Check("return", mean_return, 0.85)]),
+    "coins": Task(lambda _: Coins(), 4000, [Check("return", mean_return, 8)]),
     "corridor-12": Task(lambda _: Corridor(12), 3000, [Check("return", mean_return, 1)]),
     "coin-toss": Task(
         lambda _: CoinToss(),
@@ -197,7 +200,7 @@ def run(name: str, seed: int) -> list[float]:
     task = TASKS[name]
     model = Dreamer("MlpPolicy", task.make(seed), seed=seed, device="cpu").learn(task.steps)
     figures = [check.measure(model, task.make(seed)) for check in task.checks]
-    print(name, seed, *(f"{figure:.3g}" for figure in figures), flush=True)
+    print(name, seed, *(f"{figure:.4g}" for figure in figures), flush=True)
     return figures
 
 
@@ -217,7 +220,7 @@ def main() -> None:
             found = [figures[name, seed][index] for seed in options.seeds]
             right = sum(check.low <= figure <= check.high for figure in found)
             bounds = f"{check.low} or more" if check.high == np.inf else f"{check.low} to {check.high}"
-            by_seed = ", ".join(f"{float(f'{figure:.3g}'):g}" for figure in found)
+            by_seed = ", ".join(f"{float(f'{figure:.4g}'):g}" for figure in found)
             rows.append([name, f"{TASKS[name].steps:,}", check.name, bounds, by_seed, f"{right} of {len(found)}"])
             wrong += len(found) - right
     publish(

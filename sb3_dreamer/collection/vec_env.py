@@ -69,8 +69,7 @@ def describe_task(env: VecEnv) -> Task:
     boxes = [part.space for part in parts_of(env.action_space) if isinstance(part.space, gym.spaces.Box)]
     variables, classes = sum(count for _, count in groups), sum(map(math.prod, groups))
     continuous, layout = sum(math.prod(box.shape) for box in boxes), find_map(codec)
-    task = Task(codec.vector_size, variables, classes, channels, continuous)
-    return task if layout is None else task._replace(map_size="small" if layout.is_small else "large")
+    return Task(codec.vector_size, variables, classes, channels, continuous, layout.flags if layout else 0)
 
 
 def transposed_keys(space: gym.Space, env: VecEnv | None) -> list[Hashable]:

@@ -79,6 +79,7 @@ class Architecture(Checked):
     image_moments: Annotated[int, Number(0, 8, whole=True)] = 0
     center_images: bool = False
     normalize_observations: bool = False
+    discount_redundant_sensors: bool = False
     normalize_rewards: bool = False
     watch_effort: bool = False
     watch_deadline: bool = False

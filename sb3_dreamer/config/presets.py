@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from sb3_dreamer.config.settings import Settings
 
@@ -16,7 +16,7 @@ class Task(NamedTuple):
     classes: int  # of all those variables together
     image_channels: int  # of all its images together
     continuous_actions: int
-    map_size: Literal["small", "large", None] = None  # of the entries that may be a map
+    map_flags: int = 0  # in all planes of the entries that may be a map
 
 
 @dataclass(frozen=True)
@@ -242,6 +242,7 @@ _V3 = Preset(
 _MOST_DIRECT_SENSORS, _MOST_DIRECT_CLASSES = 120, 256
 _LEAST_CODE_FOR_CLASSES = 24
 _FEW_SENSORS = 16  # larger tasks are often locomotion, whose contacts the model soon gets wrong
+_MOST_FLAGS_OF_SMALL_MAP = 256
 _MOMENTS_PER_CHANNEL = 6  # up to the second degree
 
 _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
@@ -288,9 +289,12 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         preset = preset.but(**_FOR_DIRECT_SENSORS)
         if task.continuous_actions and not is_small:
             preset = preset.but(**_FOR_LARGE_BODIES)
-    if task.map_size and not task.continuous_actions and not task.image_channels:
+    if not is_direct:
+        preset = preset.but(architecture=dict(discount_redundant_sensors=True))
+    if task.map_flags and not task.continuous_actions:
         preset = preset.but(architecture=dict(read_maps=True))
-        preset = preset.but(horizon=8) if task.map_size == "large" else preset
+        if task.map_flags > _MOST_FLAGS_OF_SMALL_MAP and not task.image_channels:
+            preset = preset.but(horizon=8)
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13
     latent_size = 8 * math.ceil((sensors + code_size) / 8) if is_direct else 64

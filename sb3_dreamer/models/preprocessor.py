@@ -101,6 +101,7 @@ class Preprocessor(nn.Module):
         self.pictures: Any = nn.ModuleDict({name: PictureScaler(architecture, shape) for name, shape in shapes.items()})
         standardizes = architecture.normalize_observations and codec.vector_size
         self.sensors = Standardizer((codec.vector_size,)) if standardizes else None
+        self.discounts_redundancy = architecture.discount_redundant_sensors
         self.rewards = RewardStandardizer(architecture.watch_effort) if architecture.normalize_rewards else None
         may_hold_map = architecture.latent == "mixture" and architecture.features_extractor_class is None
         layout = find_map(codec) if architecture.read_maps and may_hold_map else None

@@ -10,7 +10,7 @@ from sb3_dreamer.spaces.images import channels_come_first
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 _SHORTEST_SIDE = 4
-_FEW_FLAGS, _MOST_FLAGS = 256, 1600  # flags in all of a map's planes together
+_MOST_FLAGS = 1600  # flags in all of a map's planes together
 _WIDEST_BOUNDS = 255  # of floats that may be codes
 _FRACTIONS = 4  # such as 0.5, that one channel of floats is given room for
 _SPARE_PLANES = 7  # beyond one for each channel, where the bounds would allow more
@@ -40,11 +40,6 @@ class MapLayout(NamedTuple):
         """The numbers in all its planes."""
         return self.planes * self.cells
 
-    @property
-    def is_small(self) -> bool:
-        """Whether its planes cost a network little."""
-        return self.flags <= _FEW_FLAGS
-
 
 def find_map(codec: ObservationCodec) -> MapLayout | None:
     """Stack the largest grids of one size that the space allows to hold codes. Only values can show that they do."""
@@ -56,6 +51,10 @@ def find_map(codec: ObservationCodec) -> MapLayout | None:
         (classes, variables), shape = codec.discrete_shapes[name], codec.entries[key].shape
         if variables == math.prod(shape):
             found.append(_layout(name, np.arange(variables).reshape(shape), classes - 1))
+    for name, shape in codec.image_shapes.items():
+        if math.prod(shape) <= _MOST_FLAGS:
+            places = np.arange(math.prod(shape)).reshape(shape)
+            found.append(_in_orders(name, [np.moveaxis(places, -1, 0)], _WIDEST_BOUNDS, is_flat=False))
     alike: dict[Any, list[MapLayout]] = {}
     for layout in filter(None, found):
         alike.setdefault((layout.source, layout.sides, layout.is_flat, len(layout.places)), []).append(layout)
@@ -82,9 +81,13 @@ def _layout(source: str, places: np.ndarray, codes: int) -> MapLayout | None:
         orders = [places]
     else:
         orders = [np.moveaxis(np.atleast_3d(places), -1, 0)] if places.ndim in (2, 3) else []
+    return _in_orders(source, orders, codes, places.ndim == 1)
+
+
+def _in_orders(source: str, orders: list[np.ndarray], codes: int, is_flat: bool) -> MapLayout | None:
     if not orders or not codes or min(orders[0].shape[1:]) < _SHORTEST_SIDE:
         return None
-    return MapLayout(source, np.stack(orders), codes * len(orders[0]), places.ndim == 1)
+    return MapLayout(source, np.stack(orders), codes * len(orders[0]), is_flat)
 
 
 def _squares_in(flat: np.ndarray, most_channels: int) -> list[np.ndarray]:
@@ -98,5 +101,6 @@ def _squares_in(flat: np.ndarray, most_channels: int) -> list[np.ndarray]:
 
 def _stacked(layers: list[MapLayout]) -> MapLayout:
     places = np.concatenate([layer.places for layer in layers], 1)
-    planes = min(sum(layer.planes for layer in layers), places.shape[1] + _SPARE_PLANES)
+    channels, affordable = places.shape[1], _MOST_FLAGS // layers[0].cells
+    planes = min(sum(layer.planes for layer in layers), channels + _SPARE_PLANES, max(affordable, channels + 2))
     return layers[0]._replace(places=places, planes=planes)

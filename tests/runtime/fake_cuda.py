@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from benchmarks.known_maps import SlipperyRoom
 from sb3_dreamer.learning.learner import Learner
 from tests.features.test_composite_actions import Workshop
 from tests.features.test_goals import Line
@@ -39,6 +40,7 @@ CASES = {
     "composite": ("MlpPolicy", Workshop(), {}),
     "goals": ("MlpPolicy", Line(), dict(goal_relabeling=True)),
     "masks": ("MlpPolicy", Picky(), {}),
+    "map": ("MlpPolicy", SlipperyRoom(), {}),
     "extractor": ("MlpPolicy", AnySpaces(BOX, BOX), dict(policy_kwargs={"features_extractor_class": FlattenExtractor})),
 }
 PRECISION = dict.fromkeys(CASES, "bfloat16") | {"dmc": "float16"}

@@ -17,6 +17,8 @@ _MOST_SENSOR_ROWS, _MOST_SENSOR_VALUES = 2048, 200_000
 _ENOUGH_ROWS = 5000  # an agent that has lost its replay keeps its statistics until it has this many again
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _LARGEST_REWARD, _LARGEST_ENDING = 10.0, 100.0  # in the networks' units
+_ALIKE_AT_FULL_WEIGHT, _MOST_COMPARED = 2, 256  # sensors
+_LEAST_SHARED = 0.25  # of two sensors' variance; less may be chance
 _LEAST_BONUS = 4.0  # in units of the rewards' spread
 _TOLERANCE, _DRIFT, _WORST_ERROR = 0.2, 0.05, 4.0  # in units of the scale
 
@@ -45,7 +47,10 @@ def refit(
         else:
             streams, picked = (each[candidates[_spread(len(candidates), count)]] for each in (own.stream, own.row))
         values = replay.read_vectors(streams, picked, normalization, mixes_goals).astype(np.float64)
-        _follow(sensors, *sensor_statistics(np.concatenate(ranks.collect_in_update(values))))
+        center, scale = sensor_statistics(values := np.concatenate(ranks.collect_in_update(values)))
+        if preprocessor.discounts_redundancy:
+            scale = scale * np.sqrt(np.maximum(likeness(values, center, scale) / _ALIKE_AT_FULL_WEIGHT, 1))
+        _follow(sensors, center, scale)
 
 
 def scaled_rewards(
@@ -69,6 +74,19 @@ def sensor_statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     clipped = deviations.clip(-4 * usual, 4 * usual)
     is_flag = ((values == 0) | (values == 1)).all(0)
     return np.where(is_flag, 0, median + clipped.mean(0)), np.where(is_flag, 0, np.maximum(clipped.std(0), usual / 4))
+
+
+def likeness(values: np.ndarray, center: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Count the columns of (rows, sensors) that say much the same as each, itself included: its squared correlations.
+
+    A learned code must reconstruct every sensor, so 200 beams of a scanner would crowd out the two that give the goal.
+    """
+    moving = ((values - center) / np.where(scale > 0, scale, np.inf)).clip(-_WORST_ERROR, _WORST_ERROR)
+    moving -= moving.mean(0)
+    moving /= np.linalg.norm(moving, axis=0).clip(min=1e-9)
+    compared = moving[:, _spread(len(center), _MOST_COMPARED)]
+    shared = np.square(moving.T @ compared)
+    return np.sum(shared, 1, where=shared > _LEAST_SHARED) * len(center) / compared.shape[1]
 
 
 def above_a_living_bonus(reward: np.ndarray, is_terminal: np.ndarray) -> tuple[float, float] | None:

@@ -1,12 +1,14 @@
 """Between a map's codes and its planes: one grid of flags for each kind of thing on it."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from sb3_dreamer.maths.categorical import one_hot
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.spaces.maps import MapLayout
-from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
+from sb3_dreamer.spaces.observations import ObservationCodec
 
 MAP = "map"  # the planes in a preprocessed observation, (..., planes * cells)
 
@@ -29,19 +31,20 @@ class Legend(nn.Module):
     def __init__(self, layout: MapLayout, codec: ObservationCodec) -> None:
         super().__init__()
         self.layout, orders = layout, torch.from_numpy(layout.places).flatten(1)
-        self._classes, size = codec.discrete_shapes.get(layout.source, (0, codec.vector_size))
+        self._classes, variables = codec.discrete_shapes.get(layout.source, (0, codec.vector_size))
+        self._shape = codec.image_shapes.get(layout.source, (variables,))  # of the source, less any axis of classes
         for name in ("is_map", "steps_seen", "order"):
             self.register_buffer(name, torch.zeros(()))
         self.register_buffer("channel", torch.zeros(layout.planes, layout.places.shape[1]))
         self.register_buffer("code", torch.ones(layout.planes))
+        covers = torch.zeros(math.prod(self._shape)).index_fill(0, orders[0], 1)
         self.register_buffer("orders", orders, persistent=False)
-        self.register_buffer("covers", torch.zeros(size).index_fill(0, orders[0], 1), persistent=False)
+        self.register_buffer("covers", covers.view(self._shape), persistent=False)
 
     def values(self, observation: Observation) -> Tensor:
         """Take the map (..., channels, cells) from a raw observation."""
         numbers = observation[self.layout.source]
-        if self.layout.source != VECTOR:
-            numbers = numbers.argmax(-2)
+        numbers = numbers.argmax(-2) if self._classes else numbers.flatten(-len(self._shape))
         return numbers.index_select(-1, self._places).float().unflatten(-1, (-1, self.layout.cells))
 
     def planes(self, observation: Observation) -> Tensor:
@@ -53,7 +56,7 @@ class Legend(nn.Module):
     def forward(self, observation: Observation, scaled: Observation) -> Observation:
         """Move the map in the ``scaled`` form of a raw observation to its planes, leaving zeros or the first class."""
         own, hidden = scaled[self.layout.source], self.is_map * self.covers > 0
-        blank = 0.0 if self.layout.source == VECTOR else one_hot(torch.zeros_like(self.covers), self._classes)
+        blank = one_hot(torch.zeros_like(self.covers), self._classes) if self._classes else 0.0
         return scaled | {self.layout.source: torch.where(hidden, blank, own), MAP: self.planes(observation).flatten(-2)}
 
     def inverse(self, observation: Observation) -> Observation:
@@ -62,9 +65,9 @@ class Legend(nn.Module):
         flags = observation[MAP].unflatten(-1, (self.layout.planes, 1, -1)) * self.channel.unsqueeze(-1)
         is_last = flags.cumsum(-3) == flags.sum(-3, keepdim=True)
         values = (flags * is_last * self.code[:, None, None]).sum(-3).flatten(-2)
-        numbers = values.new_zeros(*values.shape[:-1], len(self.covers)).index_copy(-1, self._places, values)
+        numbers = values.new_zeros(*values.shape[:-1], self.covers.numel()).index_copy(-1, self._places, values)
         # As logits, these leave no chance of another class.
-        own = numbers if source == VECTOR else one_hot(numbers, self._classes).log()
+        own = one_hot(numbers, self._classes).log() if self._classes else numbers.unflatten(-1, self._shape)
         return rest | {source: torch.where(self.is_map * self.covers > 0, own, rest[source])}
 
     @property

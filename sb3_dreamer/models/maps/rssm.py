@@ -44,8 +44,7 @@ class MapRSSM(RSSM):
     """z is that of the ``rest``, then the map's view, then its planes, which an embedding ends with.
 
     To the rest, the last view is a part of the action. So the cell remembers it, other sensors are predicted from it,
-    and rewards and endings are read from it too. So is all of a small map that has no agent to look from.
-    No gradient passes through a map.
+    and rewards and endings are read from it too. No gradient passes through a map.
     """
 
     latent: MapLatent
@@ -55,8 +54,8 @@ class MapRSSM(RSSM):
         super().__init__()
         self._layout: MapLayout = legend.layout
         self.register_buffer("bit_values", 2.0 ** torch.arange(_BITS), persistent=False)
-        self.view, self._told_flags = View(legend.layout), legend.layout.flags * legend.layout.is_small
-        self.rest = rest = MixtureRSSM(architecture, embedding, action_size + self.view.size + self._told_flags)
+        self.view = View(legend.layout)
+        self.rest = rest = MixtureRSSM(architecture, embedding, action_size + self.view.size)
         self.latent = MapLatent(rest.latent, rest.latent.size + self.view.size + legend.layout.flags, legend)
         self.cell_size, self.recurrent_size, self.for_outcomes = rest.cell_size, rest.recurrent_size, rest.for_outcomes
         self.feature_size, self.redundant_code = rest.recurrent_size + self.latent.size, rest.redundant_code
@@ -68,8 +67,8 @@ class MapRSSM(RSSM):
     def observe_step(
         self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor | None
     ) -> State:
-        (before, *last), (embedding, planes) = self.parts(state), self._without_planes(embedding)
-        after = self.rest.observe_step(before, embedding, self._told(action, *last), is_first, None)
+        (before, view, _), (embedding, planes) = self.parts(state), self._without_planes(embedding)
+        after = self.rest.observe_step(before, embedding, torch.cat([action, view], -1), is_first, None)
         return self._joined(after, planes)
 
     def imagine_step(
@@ -77,24 +76,25 @@ class MapRSSM(RSSM):
     ) -> State:
         before, view, planes = self.parts(state)
         of_rest, of_map = (None, None) if noise is None else self._split_noise(noise)
-        after = self.rest.imagine_step(before, self._told(action, view, planes), of_rest, revise)
+        after = self.rest.imagine_step(before, torch.cat([action, view], -1), of_rest, revise)
         if noise is not None and of_map is None:
             return after._replace(stochastic=torch.cat([after.stochastic, view, planes], -1))
         with torch.no_grad():
-            logits = self.rules(planes, self._context(before.stochastic, action, after.recurrent))
+            context = self._context(before.stochastic, action, after.recurrent)
+            logits = self.rules(planes, context, self.view.has_no_agent)
         return self._joined(after, self.rules.sample(logits, of_map) * self.latent.legend.is_map)
 
     def observe(self, state: State, embedding: Tensor, action: Tensor, is_first: Tensor, noise: Tensor) -> Filtered:
-        (before, last_view, last_planes), (embedding, planes) = self.parts(state), self._without_planes(embedding)
+        (before, last_view, _), (embedding, planes) = self.parts(state), self._without_planes(embedding)
         views, (of_rest, of_map) = self.view(planes), self._split_noise(noise)
-        told = self._told(action, torch.cat([last_view[None], views[:-1]]), torch.cat([last_planes[None], planes[:-1]]))
+        told = torch.cat([action, torch.cat([last_view[None], views[:-1]])], -1)
         rest = self.rest.observe(before, embedding, told, is_first, of_rest)
         memory, codes = rest.states
         filtered = rest._replace(states=State(memory, torch.cat([codes, views, planes], -1)))
         if of_map is None:
             return filtered
         context = self._context(codes[:-1].detach(), action[1:], memory[1:])
-        logits = self.rules(planes[:-1].flatten(0, 1), context.flatten(0, 1))
+        logits = self.rules(planes[:-1].flatten(0, 1), context.flatten(0, 1), self.view.has_no_agent)
         surprise = self.rules.surprise(logits, planes[1:].flatten(0, 1)).view_as(rest.kl_prior)
         surprise = surprise * ~is_first[1:] * self.latent.legend.is_map
         metrics = rest.metrics | {"map_surprise": surprise.detach()}
@@ -127,10 +127,6 @@ class MapRSSM(RSSM):
         rest, numbers = packed.tensor_split([self.rest.packed_size], -1)
         bits = numbers.unsqueeze(-1).remainder(2 * self.bit_values) >= self.bit_values
         return self._joined(self.rest.unpack(rest), bits.flatten(-2)[..., : self._layout.flags].float())
-
-    def _told(self, action: Tensor, view: Tensor, planes: Tensor) -> Tensor:
-        whole = [planes * (1 - self.view.agent.sum())] if self._told_flags else []
-        return torch.cat([action, view, *whole], -1)
 
     def _context(self, previous: Tensor, action: Tensor, recurrent: Tensor) -> Tensor:
         return torch.cat([recurrent[..., : self.cell_size], previous, _ACTION_GAIN * action], -1)

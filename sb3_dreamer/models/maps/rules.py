@@ -8,12 +8,16 @@ from sb3_dreamer.models.blocks.layers import LayerFactory
 from sb3_dreamer.spaces.maps import MapLayout
 
 _SIDE, _WIDTH = 5, 32  # of the square that a cell sees, and of the network
+_FAR_WIDTH = 64
 _FLAGS_IN_SIGHT = 10  # as a fan-in, since most of the inputs are 0
 _GAIN, _LAST_SCALE = 4.0, 0.1  # the gain is also the logit with which a flag is first expected to stay as it is
 
 
 class Rules(nn.Module):
     """Gives a logit for each flag of the next map, from the cells around it and a context that all cells share.
+
+    A map with no agent on it may be the agent's view, which turns as a whole. A dense network is added for that. It
+    learns chance by heart, and so would only slow other maps down.
 
     In a plane that has never held two flags, their chances are those given that at most one is set.
     """
@@ -30,18 +34,20 @@ class Rules(nn.Module):
         self.context = layers.linear(context_size, 2 * _WIDTH)
         last = layers.linear(_WIDTH, layout.planes, scale=_LAST_SCALE)
         self.change = nn.Sequential(nn.ReLU(), layers.linear(_WIDTH, _WIDTH), nn.ReLU(), last)
+        self.from_afar = layers.mlp(layout.flags + context_size, _FAR_WIDTH, 1, layout.flags, scale=0.0)
         self.register_buffer("is_single", torch.ones(layout.planes))
         rows, columns = torch.cartesian_prod(torch.arange(height), torch.arange(width)).T
         at_edge = [rows == 0, rows == height - 1, columns == 0, columns == width - 1]
         self.register_buffer("at_edge", torch.stack(at_edge, -1).float(), persistent=False)
 
-    def forward(self, flat: Tensor, context: Tensor) -> Tensor:
+    def forward(self, flat: Tensor, context: Tensor, has_no_agent: Tensor) -> Tensor:
         """Map planes (N, planes * cells) and a context (N, context_size) to logits (N, planes, cells)."""
         planes = flat.unflatten(-1, (self._layout.planes, -1))
         shift, gain = self.context(context).unsqueeze(1).chunk(2, -1)
         local = self.nearby(self._squares(planes)) + (self.places + self.edges(self.at_edge))
         change = self.change(torch.addcmul(shift, local, 1 + gain)).float().mT
-        return _GAIN * (2 * planes - 1 + change)
+        far = self.from_afar(torch.cat([flat, context], -1)).view(change.shape)
+        return _GAIN * (2 * planes - 1 + change) + has_no_agent * far
 
     def sample(self, logits: Tensor, uniform: Tensor | None) -> Tensor:
         """Draw planes (N, planes * cells) with noise (N, planes), or take the likeliest flags.

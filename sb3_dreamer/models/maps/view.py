@@ -43,6 +43,11 @@ class View(nn.Module):
         for name, values in constants.items():
             self.register_buffer(name, values, persistent=False)
 
+    @property
+    def has_no_agent(self) -> Tensor:
+        """1 if it looks from the middle, and else 0."""
+        return 1 - self.agent.sum()
+
     def forward(self, flat: Tensor) -> Tensor:
         (height, width), count = self._layout.sides, self._layout.planes
         planes = flat.reshape(-1, count, height * width)
