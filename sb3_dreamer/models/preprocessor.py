@@ -104,7 +104,7 @@ class Preprocessor(nn.Module):
         self.discounts_redundancy = architecture.discount_redundant_sensors
         self.rewards = RewardStandardizer(architecture.watch_effort) if architecture.normalize_rewards else None
         may_hold_map = architecture.latent == "mixture" and architecture.features_extractor_class is None
-        layout = find_map(codec) if architecture.read_maps and may_hold_map else None
+        layout = find_map(codec, architecture.largest_image_side) if architecture.read_maps and may_hold_map else None
         self.legend = None if layout is None else Legend(layout, codec)
 
     @property

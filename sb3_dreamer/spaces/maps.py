@@ -41,8 +41,11 @@ class MapLayout(NamedTuple):
         return self.planes * self.cells
 
 
-def find_map(codec: ObservationCodec) -> MapLayout | None:
-    """Stack the largest grids of one size that the space allows to hold codes. Only values can show that they do."""
+def find_map(codec: ObservationCodec, largest_image_side: float = math.inf) -> MapLayout | None:
+    """Stack the largest grids of one size that the space allows to hold codes. Only values can show that they do.
+
+    :param largest_image_side: Past which a picture is shrunk, and so has no cells
+    """
     found, start = [], 0
     for key in codec.vector_keys:
         found.append(_of_box(codec.entries[key], start))
@@ -52,7 +55,7 @@ def find_map(codec: ObservationCodec) -> MapLayout | None:
         if variables == math.prod(shape):
             found.append(_layout(name, np.arange(variables).reshape(shape), classes - 1))
     for name, shape in codec.image_shapes.items():
-        if math.prod(shape) <= _MOST_FLAGS:
+        if math.prod(shape) <= _MOST_FLAGS and max(shape[:2]) <= largest_image_side:
             places = np.arange(math.prod(shape)).reshape(shape)
             found.append(_in_orders(name, [np.moveaxis(places, -1, 0)], _WIDEST_BOUNDS, is_flat=False))
     alike: dict[Any, list[MapLayout]] = {}
