@@ -69,7 +69,8 @@ def describe_task(env: VecEnv) -> Task:
     boxes = [part.space for part in parts_of(env.action_space) if isinstance(part.space, gym.spaces.Box)]
     variables, classes = sum(count for _, count in groups), sum(map(math.prod, groups))
     continuous, layout = sum(math.prod(box.shape) for box in boxes), find_map(codec)
-    return Task(codec.vector_size, variables, classes, channels, continuous, layout.flags if layout else 0)
+    grid_flags = 0 if layout is None or layout.is_guess else layout.flags
+    return Task(codec.vector_size, variables, classes, channels, continuous, layout is not None, grid_flags)
 
 
 def transposed_keys(space: gym.Space, env: VecEnv | None) -> list[Hashable]:

@@ -16,7 +16,8 @@ class Task(NamedTuple):
     classes: int  # of all those variables together
     image_channels: int  # of all its images together
     continuous_actions: int
-    map_flags: int = 0  # in all planes of the entries that may be a map
+    may_have_map: bool = False
+    grid_flags: int = 0  # in all of that map's planes, if it is neither flat nor a picture
 
 
 @dataclass(frozen=True)
@@ -291,9 +292,9 @@ def _fitted(preset: Preset, task: Task) -> Preset:
             preset = preset.but(**_FOR_LARGE_BODIES)
     if not is_direct:
         preset = preset.but(architecture=dict(discount_redundant_sensors=True))
-    if task.map_flags and not task.continuous_actions:
+    if task.may_have_map and not task.continuous_actions:
         preset = preset.but(architecture=dict(read_maps=True))
-        if task.map_flags > _MOST_FLAGS_OF_SMALL_MAP and not task.image_channels:
+        if task.grid_flags > _MOST_FLAGS_OF_SMALL_MAP:
             preset = preset.but(horizon=8)
     if task.image_channels:
         preset, code_size = preset.but(**_FOR_PICTURES).but(architecture=dict(image_moments=2 * is_direct)), 13

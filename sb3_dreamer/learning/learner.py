@@ -167,7 +167,7 @@ class Learner:
             return None
         steps = latest_steps(replay)
         if isinstance(model.rssm, MapRSSM):
-            survey_map(model.rssm, replay, steps, request.normalization, self._ranks)
+            survey_map(model.rssm, replay, steps, request.normalization, self._ranks, changes_goals)
         if model.deadline is not None:
             find_deadline(model.deadline, preprocessor.rewards, replay, steps, self._ranks)
         if (deadline := model.known_deadline()) is not None:

@@ -23,7 +23,7 @@ class MapLayout(NamedTuple):
     source: str  # the codec's tensor that holds it
     places: np.ndarray  # (orders, channels, height, width), each value's index there, for each way to read it
     planes: int  # the most pairs of a channel and a code other than 0 that it can hold
-    is_flat: bool  # so that its shape is only a guess
+    is_guess: bool  # the space does not show that it has cells: it is flat, or a picture
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -57,12 +57,12 @@ def find_map(codec: ObservationCodec, largest_image_side: float = math.inf) -> M
     for name, shape in codec.image_shapes.items():
         if math.prod(shape) <= _MOST_FLAGS and max(shape[:2]) <= largest_image_side:
             places = np.arange(math.prod(shape)).reshape(shape)
-            found.append(_in_orders(name, [np.moveaxis(places, -1, 0)], _WIDEST_BOUNDS, is_flat=False))
+            found.append(_in_orders(name, [np.moveaxis(places, -1, 0)], _WIDEST_BOUNDS, is_guess=True))
     alike: dict[Any, list[MapLayout]] = {}
     for layout in filter(None, found):
-        alike.setdefault((layout.source, layout.sides, layout.is_flat, len(layout.places)), []).append(layout)
+        alike.setdefault((layout.source, layout.sides, layout.is_guess, len(layout.places)), []).append(layout)
     stacks = [stack for stack in map(_stacked, alike.values()) if stack.flags <= _MOST_FLAGS]
-    return max(stacks, key=lambda stack: (not stack.is_flat, stack.cells), default=None)
+    return max(stacks, key=lambda stack: (not stack.is_guess, stack.cells), default=None)
 
 
 def _of_box(space: spaces.Box, start: int) -> MapLayout | None:
@@ -87,10 +87,10 @@ def _layout(source: str, places: np.ndarray, codes: int) -> MapLayout | None:
     return _in_orders(source, orders, codes, places.ndim == 1)
 
 
-def _in_orders(source: str, orders: list[np.ndarray], codes: int, is_flat: bool) -> MapLayout | None:
+def _in_orders(source: str, orders: list[np.ndarray], codes: int, is_guess: bool) -> MapLayout | None:
     if not orders or not codes or min(orders[0].shape[1:]) < _SHORTEST_SIDE:
         return None
-    return MapLayout(source, np.stack(orders), codes * len(orders[0]), is_flat)
+    return MapLayout(source, np.stack(orders), codes * len(orders[0]), is_guess)
 
 
 def _squares_in(flat: np.ndarray, most_channels: int) -> list[np.ndarray]:

@@ -23,6 +23,7 @@ from tests.tasks import AnySpaces, Echo
 MIXED = spaces.Dict(
     image=spaces.Box(0, 255, (3, 8, 8), np.uint8), state=spaces.Box(-1, 1, (2,)), sign=spaces.Discrete(3)
 )
+NO_MAPS = dict(read_maps=False)  # this picture is noise, which would leave the networks for a map idle
 REPRESENTATION = {"encoder", "cell", "posterior"}
 
 
@@ -55,7 +56,9 @@ def parts_reached(learner, loss):
 @pytest.mark.parametrize("action_space", [spaces.Box(-1, 1, (2,)), spaces.Discrete(3)], ids=["box", "discrete"])
 @pytest.mark.parametrize("preset", [*VERSIONS, "dmc"])
 def test_each_loss_reaches_exactly_the_parameters_it_should(preset, action_space):
-    learner, batch, noise = with_batch(preset, AnySpaces(MIXED, action_space), ent_coef=0, free_nats=0)
+    learner, batch, noise = with_batch(
+        preset, AnySpaces(MIXED, action_space), ent_coef=0, free_nats=0, policy_kwargs=NO_MAPS
+    )
     perturb(learner.policy.world_model)
     perturb(learner.policy.actor_critic)
     metrics = learner.evaluate(batch, noise).metrics
@@ -213,7 +216,7 @@ def pairwise_mixes():
 
 def agent_with(mix):
     settings = dict(mix)
-    architecture = {name: settings.pop(name) for name in Architecture.names() if name in settings}
+    architecture = NO_MAPS | {name: settings.pop(name) for name in Architecture.names() if name in settings}
     actions = spaces.Box(-1, 1, (2,))
     if architecture["actor_distribution"] == "discrete":
         actions, architecture["actor_distribution"] = spaces.MultiDiscrete([2, 3]), "gaussian"

@@ -25,7 +25,9 @@ def test_a_constant_column_has_a_finite_gradient():
 
 
 def test_the_encoder_learns_through_the_state_and_not_as_the_target():
-    learner, batch, noise = with_batch(env=PixelCorridor(), representation="decoder_free")
+    learner, batch, noise = with_batch(
+        env=PixelCorridor(), representation="decoder_free", policy_kwargs=dict(read_maps=False)
+    )
     model = learner.policy.world_model
     _, _, metrics, results = learner.evaluate(batch, noise)
     scaled, states, *_ = results["world_model"]

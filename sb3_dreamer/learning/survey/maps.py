@@ -15,7 +15,8 @@ from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.distributed import Ranks
 
 _DRAWN_STEPS, _LATEST_STEPS = 384, 128
-_ENOUGH_STEPS = 200  # after which the networks are spared any change of mind that is not forced
+_ENOUGH_STEPS = 200  # from then on the verdict stands, unless the codes come to outnumber the planes
+_LARGEST_CODE = 2**24  # float32 would merge larger ones
 _LEAST_PRESENCE = 0.9  # the share of maps that the agent must be on
 _WORTH_OF_MOVING = 0.1  # beside that of moving as the action says
 _LEAST_WALKING, _LEAST_ALONG_AXIS = 0.9, 0.1  # shares of the agent's moves
@@ -29,10 +30,17 @@ class Sample(NamedTuple):
 
 
 def survey_map(
-    rssm: MapRSSM, replay: SequenceReplayBuffer, steps: Steps, normalization: Normalization, ranks: Ranks
+    rssm: MapRSSM,
+    replay: SequenceReplayBuffer,
+    steps: Steps,
+    normalization: Normalization,
+    ranks: Ranks,
+    changes_goals: bool,
 ) -> None:
     """Bring the legend, the single planes and the agent up to date with some steps from all ranks' replay."""
     legend = rssm.latent.legend
+    if changes_goals and not legend.is_map:  # hindsight would move codes to where replay never has them
+        legend.steps_seen.fill_(_ENOUGH_STEPS)
     if not legend.is_map and legend.steps_seen >= _ENOUGH_STEPS:
         return
     shares = ranks.collect_in_update(_some_steps(replay, steps, normalization, legend.layout.source))
@@ -42,7 +50,7 @@ def survey_map(
 
 
 def follow_map(rssm: MapRSSM, sample: Sample) -> None:
-    """Take in a sample. An entry whose shape is a guess is a map only if something walks about on it."""
+    """Take in a sample. What is only guessed to have cells is a map only if something walks about on it."""
     legend = rssm.latent.legend
     if legend.steps_seen >= _ENOUGH_STEPS:
         _read(rssm, sample)
@@ -54,7 +62,7 @@ def follow_map(rssm: MapRSSM, sample: Sample) -> None:
         legend.channel.zero_()
         rssm.view.agent.zero_()
         planes = _read(rssm, sample)
-        if legend.is_map and (not legend.layout.is_flat or _walks(rssm, planes)):
+        if legend.is_map and (not legend.layout.is_guess or _walks(rssm, planes)):
             return
     legend.is_map.zero_()
 
@@ -77,7 +85,8 @@ def _learn_codes(legend: Legend, observation: Observation) -> None:
     known = [(flags.index(1), code) for flags, code in pairs if any(flags)]
     channels = enumerate(legend.values(observation).unbind(-2))
     seen = {(channel, code) for channel, values in channels for code in values[values != 0].unique().tolist()}
-    if len(known) + len(new := sorted(seen.difference(known))) > legend.layout.planes:
+    new = sorted(seen.difference(known))
+    if len(known) + len(new) > legend.layout.planes or any(abs(code) >= _LARGEST_CODE for _, code in new):
         legend.is_map.zero_()
         return
     for plane, (channel, code) in enumerate(new, len(known)):

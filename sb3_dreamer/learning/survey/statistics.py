@@ -84,9 +84,10 @@ def likeness(values: np.ndarray, center: np.ndarray, scale: np.ndarray) -> np.nd
     moving = ((values - center) / np.where(scale > 0, scale, np.inf)).clip(-_WORST_ERROR, _WORST_ERROR)
     moving -= moving.mean(0)
     moving /= np.linalg.norm(moving, axis=0).clip(min=1e-9)
-    compared = moving[:, _spread(len(center), _MOST_COMPARED)]
-    shared = np.square(moving.T @ compared)
-    return np.sum(shared, 1, where=shared > _LEAST_SHARED) * len(center) / compared.shape[1]
+    compared = _spread(len(center), _MOST_COMPARED)
+    shared = np.square(moving.T @ moving[:, compared])
+    shared[compared, np.arange(len(compared))] = 0
+    return 1 + np.sum(shared, 1, where=shared > _LEAST_SHARED) * len(center) / len(compared)
 
 
 def above_a_living_bonus(reward: np.ndarray, is_terminal: np.ndarray) -> tuple[float, float] | None:

@@ -21,7 +21,7 @@ class Legend(nn.Module):
     """
 
     is_map: Tensor  # 1 once replay has shown that it is
-    steps_seen: Tensor  # the most that it has been judged on
+    steps_seen: Tensor  # in the last sample that could change that verdict
     order: Tensor  # which of the layout's ways to read it applies
     channel: Tensor  # (planes, channels), one-hot, or all 0 for a plane that is still free
     code: Tensor  # (planes,)

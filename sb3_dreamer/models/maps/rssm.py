@@ -32,7 +32,7 @@ class MapLatent:
     legend: Legend
 
     def noise(self, shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
-        """Draw the rest's noise and then the map's. A table gets none of that, which spares it the work on a map."""
+        """Draw the rest's noise and then the map's. On a CPU a table gets none, which spares it the work on a map."""
         of_rest, layout, is_map = self.rest.noise(shape, device, generator), self.legend.layout, self.legend.is_map
         if is_map.is_cpu and not is_map:  # the answer would make a GPU wait
             return of_rest

@@ -16,8 +16,8 @@ _GAIN, _LAST_SCALE = 4.0, 0.1  # the gain is also the logit with which a flag is
 class Rules(nn.Module):
     """Gives a logit for each flag of the next map, from the cells around it and a context that all cells share.
 
-    A map with no agent on it may be the agent's view, which turns as a whole. A dense network is added for that. It
-    learns chance by heart, and so would only slow other maps down.
+    A map with no agent on it may be the agent's view, which turns as a whole. A dense network predicts that. Its
+    output counts only on such maps, since it learns chance by heart.
 
     In a plane that has never held two flags, their chances are those given that at most one is set.
     """

@@ -4,15 +4,16 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.known_tasks import OtherUnits, Risk
 from sb3_dreamer import Dreamer
-from sb3_dreamer.learning.survey.statistics import above_a_living_bonus, sensor_statistics
+from sb3_dreamer.learning.survey.statistics import above_a_living_bonus, likeness, sensor_statistics
 from sb3_dreamer.maths.records import State
 from tests.helpers import rows, same, tiny, weights
-from tests.tasks import Reach
+from tests.tasks import AnySpaces, Reach
 
 
 def statistics_of(column):
@@ -100,3 +101,25 @@ def test_a_living_bonus_that_is_taken_out_of_the_rewards_still_counts_in_values(
     model = tiny(env=env, learning_starts=600, batch_size=16, train_ratio=96, **settings).learn(1400)
     assert model.policy.world_model.preprocessor.rewards.center > 15
     assert model.predict_values(np.zeros(1)).item() == pytest.approx(20 / (1 - 0.99 * 0.8), rel=0.15)
+
+
+@pytest.mark.parametrize("beams", [128, 800])
+def test_a_sensor_among_many_that_repeat_each_other_keeps_its_weight(beams):
+    class Scanner(AnySpaces):
+        def step(self, action):
+            distance, goal = self.np_random.normal(size=2)
+            return np.append(np.full(beams, 3 * distance), goal).astype(np.float32), 1.0, False, False, {}
+
+        def reset(self, **arguments):
+            super().reset(**arguments)
+            return self.step(0)[0], {}
+
+    model = tiny(env=Scanner(Box(-np.inf, np.inf, (beams + 1,)), Box(-1, 1, (1,))), learning_starts=400).learn(408)
+    scale = model.policy.world_model.preprocessor.sensors.scale.numpy()
+    np.testing.assert_allclose(scale, [3 * (beams / 2) ** 0.5] * beams + [1], rtol=0.15)
+
+
+@pytest.mark.parametrize("sensors", [130, 3000])
+def test_independent_sensors_are_like_themselves_alone(sensors):
+    values = np.random.default_rng(0).normal(size=(300, sensors))
+    assert (likeness(values, *sensor_statistics(values)) == 1).all()

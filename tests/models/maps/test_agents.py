@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from benchmarks.known_maps import Coins, SlipperyRoom
 from sb3_dreamer import DreamEnv, Dreamer, evaluate_world_model, export_onnx
 from tests.helpers import perturb, tiny, weights
-from tests.tasks import AnySpaces
+from tests.tasks import AnySpaces, PixelCorridor
 from tests.test_export import assert_matches_predict
 from tests.test_resume import reloaded
 
@@ -88,10 +88,20 @@ def test_a_map_and_its_agent_are_found_and_a_state_holds_it_exactly(form):
         lambda: AnySpaces(spaces.Box(0, 1, (5, 4)), spaces.Discrete(3)),
         lambda: AnySpaces(spaces.MultiBinary(25), spaces.Discrete(3)),
         lambda: AnySpaces(spaces.Box(0, 255, (3, 8, 8), np.uint8), spaces.Discrete(3)),
+        PixelCorridor,
+        lambda: TransformObservation(SlipperyRoom(), lambda x: x + 2**30, spaces.Box(0, 2**31, (7, 7), np.int64)),
         Counter,
         lambda: VecNormalize(make_vec_env(SlipperyRoom)),
     ],
-    ids=["readings", "flags that jump", "a photograph", "a line", "VecNormalize"],
+    ids=[
+        "readings",
+        "flags that jump",
+        "a photograph",
+        "things of many pixels",
+        "huge codes",
+        "a line",
+        "VecNormalize",
+    ],
 )
 def test_what_only_looks_like_a_map_is_read_as_before(make):
     model, plain = surveyed(make()), surveyed(make(), read_maps=False)
@@ -104,6 +114,17 @@ def test_what_only_looks_like_a_map_is_read_as_before(make):
     assert not scaled.pop("map").any()
     assert_close(scaled, theirs(seen))
     assert "train/map_surprise" not in model.logger.name_to_value
+
+
+def test_goals_that_hindsight_swaps_are_read_as_sensors():
+    def with_goals(x):
+        return dict(observation=x, achieved_goal=x * (x == 2), desired_goal=x * (x == 3))
+
+    grids = spaces.Dict(dict.fromkeys(with_goals(0), SlipperyRoom.observation_space))
+    env = TransformObservation(SlipperyRoom(), with_goals, grids)
+    env.unwrapped.compute_reward = lambda achieved, desired, _: (achieved * desired).any((-1, -2)).astype(float)
+    assert legend_of(surveyed(env)).is_map
+    assert not legend_of(surveyed(env, goal_relabeling=True)).is_map
 
 
 def test_a_new_code_takes_a_free_plane_and_one_too_many_ends_the_map():
