@@ -103,7 +103,7 @@ class _Trial:
         if (deadline := model.policy.world_model.known_deadline()) is not None:
             last = {key: values[self._lasts] for key, values in self._observations.items()}
             is_shown = deadline.shows_in(model.policy.observations.numbers(last, terminated.shape))
-            terminated |= is_shown & (rows > deadline.length)
+            terminated |= is_shown & (rows - 1 == deadline.length) if deadline.length else is_shown
         self._terminates = terminated.repeat(rows)  # the row's episode does
         self._states = self._observe()
 

@@ -1,6 +1,7 @@
 """Which part of an observation may be a map: a grid whose cells hold codes, such as 1 for a wall and 2 for the goal."""
 
 import math
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ _MOST_FLAGS = 1600  # flags in all of a map's planes together
 _WIDEST_BOUNDS = 255  # of floats that may be codes
 _FRACTIONS = 4  # such as 0.5, that one channel of floats is given room for
 _SPARE_PLANES = 7  # beyond one for each channel, where the bounds would allow more
+_MOST_MARKERS = 3
 _MOST_FLAT_CHANNELS, _FEWEST_FLAT_FLOATS = 4, 25  # fewer floats are far more often readings
 
 
@@ -24,6 +26,7 @@ class MapLayout(NamedTuple):
     places: np.ndarray  # (orders, channels, height, width), each value's index there, for each way to read it
     planes: int  # the most pairs of a channel and a code other than 0 that it can hold
     is_guess: bool  # the space does not show that it has cells: it is flat, or a picture
+    markers: tuple[int, ...] = ()  # where pairs that may be positions on it start in the vector; each has a plane
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -46,10 +49,9 @@ def find_map(codec: ObservationCodec, largest_image_side: float = math.inf) -> M
 
     :param largest_image_side: Past which a picture is shrunk, and so has no cells
     """
-    found, start = [], 0
-    for key in codec.vector_keys:
-        found.append(_of_box(codec.entries[key], start))
-        start += math.prod(codec.entries[key].shape)
+    sizes = [math.prod(codec.entries[key].shape) for key in codec.vector_keys]
+    boxes = {start: codec.entries[key] for start, key in zip(accumulate([0, *sizes]), codec.vector_keys, strict=False)}
+    found = [_of_box(box, start) for start, box in boxes.items()]
     for name, key in codec.discrete_keys.items():
         (classes, variables), shape = codec.discrete_shapes[name], codec.entries[key].shape
         if variables == math.prod(shape):
@@ -62,7 +64,11 @@ def find_map(codec: ObservationCodec, largest_image_side: float = math.inf) -> M
     for layout in filter(None, found):
         alike.setdefault((layout.source, layout.sides, layout.is_guess, len(layout.places)), []).append(layout)
     stacks = [stack for stack in map(_stacked, alike.values()) if stack.flags <= _MOST_FLAGS]
-    return max(stacks, key=lambda stack: (not stack.is_guess, stack.cells), default=None)
+    if (best := max(stacks, key=lambda stack: (not stack.is_guess, stack.cells), default=None)) is None:
+        return None
+    pairs = {start: box for start, box in boxes.items() if box.shape == (2,) and not best.is_guess}
+    markers = [start for start, box in pairs.items() if box.low.min() == 0 and 1 < box.high.max() <= max(best.sides)]
+    return best._replace(markers=(kept := tuple(markers[:_MOST_MARKERS])), planes=best.planes + len(kept))
 
 
 def _of_box(space: spaces.Box, start: int) -> MapLayout | None:

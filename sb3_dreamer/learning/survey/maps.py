@@ -9,10 +9,12 @@ from torch import Tensor
 from sb3_dreamer.learning.survey.steps import Steps
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.models.maps.legend import Legend
+from sb3_dreamer.models.maps.markers import Markers
 from sb3_dreamer.models.maps.rssm import MapRSSM
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.distributed import Ranks
+from sb3_dreamer.spaces.observations import VECTOR
 
 _DRAWN_STEPS, _LATEST_STEPS = 384, 128
 _ENOUGH_STEPS = 200  # from then on the verdict stands, unless the codes come to outnumber the planes
@@ -43,10 +45,13 @@ def survey_map(
         legend.steps_seen.fill_(_ENOUGH_STEPS)
     if not legend.is_map and legend.steps_seen >= _ENOUGH_STEPS:
         return
-    shares = ranks.collect_in_update(_some_steps(replay, steps, normalization, legend.layout.source))
-    values, action = (torch.from_numpy(np.concatenate(each, 1)).to(replay.device) for each in zip(*shares, strict=True))
+    names = [legend.layout.source, *([VECTOR] if legend.markers else [])]
+    shares = ranks.collect_in_update(_some_steps(replay, steps, normalization, names))
+    *values, action = (
+        torch.from_numpy(np.concatenate(each, 1)).to(replay.device) for each in zip(*shares, strict=True)
+    )
     if action.shape[1]:
-        follow_map(rssm, Sample({legend.layout.source: values}, action[1]))
+        follow_map(rssm, Sample(dict(zip(names, values, strict=True)), action[1]))
 
 
 def follow_map(rssm: MapRSSM, sample: Sample) -> None:
@@ -57,19 +62,31 @@ def follow_map(rssm: MapRSSM, sample: Sample) -> None:
         return
     legend.steps_seen.fill_(len(sample.action))
     for order in range(len(legend.layout.places)):
-        for buffer, value in ((legend.order, order), (legend.is_map, 1), (rssm.rules.is_single, 1)):
-            buffer.fill_(value)
-        legend.channel.zero_()
-        rssm.view.agent.zero_()
-        planes = _read(rssm, sample)
+        legend.order.fill_(order)
+        planes = _read_afresh(rssm, sample)
+        if legend.markers is not None and rssm.view.has_no_agent:
+            _draw_markers(legend.markers, sample.observation[VECTOR], planes)
+            if not _walks(rssm, _read(rssm, sample)):  # they are two counts, say
+                _read_afresh(rssm, sample)
         if legend.is_map and (not legend.layout.is_guess or _walks(rssm, planes)):
             return
     legend.is_map.zero_()
 
 
+def _read_afresh(rssm: MapRSSM, sample: Sample) -> Tensor:
+    legend = rssm.latent.legend
+    for buffer, value in ((legend.is_map, 1), (legend.channel, 0), (rssm.rules.is_single, 1), (rssm.view.agent, 0)):
+        buffer.fill_(value)
+    if legend.markers is not None:
+        legend.markers.is_drawn.zero_()
+    return _read(rssm, sample)
+
+
 def _read(rssm: MapRSSM, sample: Sample) -> Tensor:
     """Add what a sample shows, and give its planes (2, n, planes, cells)."""
     _learn_codes(rssm.latent.legend, sample.observation)
+    if (markers := rssm.latent.legend.markers) is not None:  # a position that is no cell would be lost
+        rssm.latent.legend.is_map.mul_((markers(sample.observation[VECTOR]).sum(-1) == markers.is_drawn).all())
     counts = (planes := rssm.latent.legend.planes(sample.observation)).sum(-1)
     is_single = rssm.rules.is_single.mul_(counts.amax((0, 1)) <= 1)
     if not (rssm.view.agent * is_single).any():
@@ -77,6 +94,20 @@ def _read(rssm: MapRSSM, sample: Sample) -> Tensor:
         scores = is_single * (counts[0].mean(0) >= _LEAST_PRESENCE) * _obedience(moves, sample.action)
         rssm.view.agent.copy_((torch.arange(len(scores), device=scores.device) == scores.argmax()) & (scores > 0))
     return planes
+
+
+def _draw_markers(markers: Markers, vector: Tensor, planes: Tensor) -> None:
+    """Draw the pairs that are always cells, in the order in which what lies under them varies least."""
+    verdicts = []
+    for column_first in (0, 1):
+        markers.is_drawn.fill_(1)
+        markers.column_first.fill_(column_first)
+        is_drawn = (flags := markers(vector)).any(-1).flatten(0, 1).all(0)
+        variation = (flags @ planes.mT).var((0, 1)).sum(-1) @ is_drawn.float()
+        verdicts.append((-int(is_drawn.sum()), float(variation), column_first, is_drawn))
+    *_, column_first, is_drawn = min(verdicts)
+    markers.column_first.fill_(column_first)
+    markers.is_drawn.copy_(is_drawn)
 
 
 def _learn_codes(legend: Legend, observation: Observation) -> None:
@@ -111,12 +142,12 @@ def _walks(rssm: MapRSSM, planes: Tensor) -> bool:
 
 
 def _some_steps(
-    replay: SequenceReplayBuffer, steps: Steps, normalization: Normalization, source: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give the tensor ``source`` and the action, (2, n, ...), before and after the latest steps and some others."""
+    replay: SequenceReplayBuffer, steps: Steps, normalization: Normalization, names: list[str]
+) -> list[np.ndarray]:
+    """Give the tensors ``names`` and the action, (2, n, ...), before and after the latest steps and some others."""
     usable = np.flatnonzero(steps.row > replay.streams.oldest[steps.stream] + 1)  # a window follows a stored latent
     age = replay.streams.written[steps.stream[usable]] - steps.row[usable]
     drawn = replay.rng.choice(usable, min(len(usable), _DRAWN_STEPS), replace=False)
     chosen = np.union1d(drawn, usable[np.argsort(age, kind="stable")[:_LATEST_STEPS]])
     batch = replay.read(Windows(steps.stream[chosen], steps.row[chosen] + np.array([[-1], [0]])), normalization)
-    return batch.observation[source].cpu().numpy(), batch.action.cpu().numpy()
+    return [each.cpu().numpy() for each in (*(batch.observation[name] for name in names), batch.action)]

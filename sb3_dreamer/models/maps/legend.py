@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from sb3_dreamer.maths.categorical import one_hot
 from sb3_dreamer.maths.records import Observation
+from sb3_dreamer.models.maps.markers import Markers
 from sb3_dreamer.spaces.maps import MapLayout
-from sb3_dreamer.spaces.observations import ObservationCodec
+from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 MAP = "map"  # the planes in a preprocessed observation, (..., planes * cells)
 
@@ -33,19 +34,21 @@ class Legend(nn.Module):
         self.layout, orders = layout, torch.from_numpy(layout.places).flatten(1)
         self._classes, variables = codec.discrete_shapes.get(layout.source, (0, codec.vector_size))
         self._shape = codec.image_shapes.get(layout.source, (variables,))  # of the source, less any axis of classes
+        self.markers = Markers(layout, codec.vector_size) if layout.markers else None
         for name in ("is_map", "steps_seen", "order"):
             self.register_buffer(name, torch.zeros(()))
-        self.register_buffer("channel", torch.zeros(layout.planes, layout.places.shape[1]))
+        self.register_buffer("channel", torch.zeros(layout.planes, layout.places.shape[1] + len(layout.markers)))
         self.register_buffer("code", torch.ones(layout.planes))
         covers = torch.zeros(math.prod(self._shape)).index_fill(0, orders[0], 1)
         self.register_buffer("orders", orders, persistent=False)
         self.register_buffer("covers", covers.view(self._shape), persistent=False)
 
     def values(self, observation: Observation) -> Tensor:
-        """Take the map (..., channels, cells) from a raw observation."""
+        """Take the map (..., channels, cells) from a raw observation. Its last channels are the markers'."""
         numbers = observation[self.layout.source]
         numbers = numbers.argmax(-2) if self._classes else numbers.flatten(-len(self._shape))
-        return numbers.index_select(-1, self._places).float().unflatten(-1, (-1, self.layout.cells))
+        own = numbers.index_select(-1, self._places).float().unflatten(-1, (-1, self.layout.cells))
+        return own if self.markers is None else torch.cat([own, self.markers(observation[VECTOR])], -2)
 
     def planes(self, observation: Observation) -> Tensor:
         """Give the planes (..., planes, cells) of a raw observation."""
@@ -55,6 +58,8 @@ class Legend(nn.Module):
 
     def forward(self, observation: Observation, scaled: Observation) -> Observation:
         """Move the map in the ``scaled`` form of a raw observation to its planes, leaving zeros or the first class."""
+        if self.markers is not None:
+            scaled = scaled | {VECTOR: scaled[VECTOR] * (1 - self.is_map * self.markers.covers())}
         own, hidden = scaled[self.layout.source], self.is_map * self.covers > 0
         blank = one_hot(torch.zeros_like(self.covers), self._classes) if self._classes else 0.0
         return scaled | {self.layout.source: torch.where(hidden, blank, own), MAP: self.planes(observation).flatten(-2)}
@@ -64,8 +69,15 @@ class Legend(nn.Module):
         rest, source = {name: each for name, each in observation.items() if name != MAP}, self.layout.source
         flags = observation[MAP].unflatten(-1, (self.layout.planes, 1, -1)) * self.channel.unsqueeze(-1)
         is_last = flags.cumsum(-3) == flags.sum(-3, keepdim=True)
-        values = (flags * is_last * self.code[:, None, None]).sum(-3).flatten(-2)
-        numbers = values.new_zeros(*values.shape[:-1], self.covers.numel()).index_copy(-1, self._places, values)
+        values = (flags * is_last * self.code[:, None, None]).sum(-3)
+        values, marks = values.tensor_split([self.layout.places.shape[1]], -2)
+        if self.markers is not None:
+            rest[VECTOR] = torch.where(
+                self.is_map * self.markers.covers() > 0, self.markers.inverse(marks), rest[VECTOR]
+            )
+        numbers = values.new_zeros(*values.shape[:-2], self.covers.numel()).index_copy(
+            -1, self._places, values.flatten(-2)
+        )
         # As logits, these leave no chance of another class.
         own = one_hot(numbers, self._classes).log() if self._classes else numbers.unflatten(-1, self._shape)
         return rest | {source: torch.where(self.is_map * self.covers > 0, own, rest[source])}

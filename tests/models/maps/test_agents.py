@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -114,6 +115,38 @@ def test_what_only_looks_like_a_map_is_read_as_before(make):
     assert not scaled.pop("map").any()
     assert_close(scaled, theirs(seen))
     assert "train/map_surprise" not in model.logger.name_to_value
+
+
+@pytest.mark.parametrize("column_first", [False, True])
+def test_a_position_beside_the_map_is_drawn_on_it_in_the_right_order(column_first, tmp_path):
+    def apart(x):
+        place = np.argwhere(x == 2)[0, :: -1 if column_first else 1]
+        return dict(at=np.float32(place), level=np.float32([0.5, 2.5]), room=x * (x != 2))
+
+    pair = spaces.Box(0, 6, (2,))
+    space = spaces.Dict(at=pair, level=pair, room=SlipperyRoom.observation_space)
+    model, room = surveyed(TransformObservation(SlipperyRoom(), apart, space)), SlipperyRoom().reset(seed=3)[0]
+    world = model.policy.world_model
+    assert legend_of(model).markers.is_drawn.tolist() == [1, 0]
+    state = model.policy.memory_from_arrays(model.predict(apart(room))[1], 1).state
+    agent = world.rssm.view.agent @ world.rssm.parts(state)[2].view(-1, 49)
+    assert (room != room.T)[room == 2]
+    np.testing.assert_array_equal(agent.view(7, 7), room == 2)
+    decoded = model.policy.observations.from_tensors(torch.no_grad()(world.decode)(state))
+    np.testing.assert_equal({key: values[0] for key, values in decoded.items()}, apart(room))
+    export_onnx(model, tmp_path / "agent.onnx")
+    session, seen = onnxruntime.InferenceSession(tmp_path / "agent.onnx"), apart(room)
+    feed = {f"observation.{key}": values[None] for key, values in seen.items()}
+    ours = np.concatenate(model.predict(seen, deterministic=True)[1], -1)
+    theirs = session.run(["next_state"], feed | dict(state=0 * ours, episode_start=np.array([True])))[0]
+    np.testing.assert_allclose(theirs, ours, atol=1e-4)
+
+
+def test_two_counts_are_no_position():
+    space = spaces.Dict(stocks=spaces.Box(0, 4, (2,), np.int64), around=spaces.Box(0, 2, (5, 5), np.int64))
+    legend = legend_of(surveyed(AnySpaces(space, spaces.Discrete(2))))
+    assert legend.is_map
+    assert not legend.markers.is_drawn.any()
 
 
 def test_goals_that_hindsight_swaps_are_read_as_sensors():
