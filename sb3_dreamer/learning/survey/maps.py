@@ -58,7 +58,7 @@ def follow_map(rssm: MapRSSM, sample: Sample) -> None:
     """Take in a sample. What is only guessed to have cells is a map only if something walks about on it."""
     legend = rssm.latent.legend
     if legend.steps_seen >= _ENOUGH_STEPS:
-        _read(rssm, sample)
+        _read(rssm, sample, seeks_agent=False)
         return
     legend.steps_seen.fill_(len(sample.action))
     for order in range(len(legend.layout.places)):
@@ -75,24 +75,22 @@ def follow_map(rssm: MapRSSM, sample: Sample) -> None:
 
 def _read_afresh(rssm: MapRSSM, sample: Sample) -> Tensor:
     legend = rssm.latent.legend
-    for buffer, value in ((legend.is_map, 1), (legend.channel, 0), (rssm.rules.is_single, 1), (rssm.view.agent, 0)):
+    for buffer, value in ((legend.is_map, 1), (legend.channel, 0), (rssm.rules.is_single, 1)):
         buffer.fill_(value)
     if legend.markers is not None:
         legend.markers.is_drawn.zero_()
     return _read(rssm, sample)
 
 
-def _read(rssm: MapRSSM, sample: Sample) -> Tensor:
+def _read(rssm: MapRSSM, sample: Sample, seeks_agent: bool = True) -> Tensor:
     """Add what a sample shows, and give its planes (2, n, planes, cells)."""
     _learn_codes(rssm.latent.legend, sample.observation)
     if (markers := rssm.latent.legend.markers) is not None:  # a position that is no cell would be lost
         rssm.latent.legend.is_map.mul_((markers(sample.observation[VECTOR]).sum(-1) == markers.is_drawn).all())
-    counts = (planes := rssm.latent.legend.planes(sample.observation)).sum(-1)
-    is_single = rssm.rules.is_single.mul_(counts.amax((0, 1)) <= 1)
-    if not (rssm.view.agent * is_single).any():
-        moves = (planes[1] - planes[0]) @ rssm.view.coordinates * counts.prod(0).unsqueeze(-1)
-        scores = is_single * (counts[0].mean(0) >= _LEAST_PRESENCE) * _obedience(moves, sample.action)
-        rssm.view.agent.copy_((torch.arange(len(scores), device=scores.device) == scores.argmax()) & (scores > 0))
+    planes = rssm.latent.legend.planes(sample.observation)
+    is_single = rssm.rules.is_single.mul_(planes.sum(-1).amax((0, 1)) <= 1)
+    if seeks_agent or (rssm.view.agent > is_single).any():  # another view would undo what has been learned
+        rssm.view.agent.copy_(_likeliest_agent(planes * is_single.unsqueeze(-1), rssm.view.coordinates, sample.action))
     return planes
 
 
@@ -124,11 +122,14 @@ def _learn_codes(legend: Legend, observation: Observation) -> None:
         legend.channel[plane, channel], legend.code[plane] = 1, code
 
 
-def _obedience(moves: Tensor, action: Tensor) -> Tensor:
-    """Score each plane (planes,) by how much of its ``moves`` (n, planes, 2) the ``action`` (n, A) explains."""
-    directions = moves.sign().flatten(1)
+def _likeliest_agent(planes: Tensor, coordinates: Tensor, action: Tensor) -> Tensor:
+    """Flag the one of ``planes`` (2, n, planes, cells) whose moves the ``action`` (n, A) best explains, if any."""
+    counts = planes.sum(-1)
+    directions = ((planes[1] - planes[0]) @ coordinates * counts.prod(0).unsqueeze(-1)).sign().flatten(1)
     explained = action @ (action.pinverse(1e-4) @ (directions - directions.mean(0)))
-    return (explained.square() + _WORTH_OF_MOVING * directions.abs()).mean(0).view(-1, 2).sum(-1)
+    scores = (explained.square() + _WORTH_OF_MOVING * directions.abs()).mean(0).view(-1, 2).sum(-1)
+    scores = scores * (counts[0].mean(0) >= _LEAST_PRESENCE)
+    return (torch.arange(len(scores), device=scores.device) == scores.argmax()) & (scores > 0)
 
 
 def _walks(rssm: MapRSSM, planes: Tensor) -> bool:

@@ -142,6 +142,16 @@ def test_a_position_beside_the_map_is_drawn_on_it_in_the_right_order(column_firs
     np.testing.assert_allclose(theirs, ours, atol=1e-4)
 
 
+def test_a_thing_that_is_in_sight_only_later_does_not_become_the_agent():
+    shown = []
+    env = TransformObservation(SlipperyRoom(), lambda x: x * ((x != 2) | bool(shown)), SlipperyRoom.observation_space)
+    model = surveyed(env, buffer_size=320)
+    shown.append(True)
+    model.learn(450, reset_num_timesteps=False)
+    assert legend_of(model).code.tolist() == [1, 3, 2]
+    assert model.policy.world_model.rssm.view.has_no_agent
+
+
 def test_two_counts_are_no_position():
     space = spaces.Dict(stocks=spaces.Box(0, 4, (2,), np.int64), around=spaces.Box(0, 2, (5, 5), np.int64))
     legend = legend_of(surveyed(AnySpaces(space, spaces.Discrete(2))))
