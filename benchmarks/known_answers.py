@@ -20,6 +20,7 @@ import onnxruntime
 import torch
 
 from benchmarks.known_maps import Coins, SlipperyRoom
+from benchmarks.known_sensors import Chase, Dosing, Dropouts
 from benchmarks.known_tasks import (
     Battery,
     Bet,
@@ -164,6 +165,8 @@ TASKS = {
     "offers": Task(lambda _: Offers(), 4000, [Check("return", mean_return, 18)]),
     "liquidation": Task(lambda _: Liquidation(), 2000, [Check("return", mean_return, 5.8)]),
     "ledge": Task(lambda _: Ledge(), 3000, [Check("return", mean_return, 1990)]),
+    "dosing": Task(lambda _: Dosing(), 3000, [Check("return", mean_return, -20)]),
+    "chase": Task(lambda _: Chase(), 5000, [Check("return", mean_return, 10)]),
     "slippery-room": Task(lambda _: SlipperyRoom(), 3000, [Check("return", mean_return, 0.85)]),
     "coins": Task(lambda _: Coins(), 4000, [Check("return", mean_return, 8)]),
     "corridor-12": Task(lambda _: Corridor(12), 3000, [Check("return", mean_return, 1)]),
@@ -180,6 +183,11 @@ TASKS = {
     ),
     "pendulum-with-noisy-rewards": Task(
         lambda _: NoisyRewards(gym.make("Pendulum-v1")), 4000, [Check("return", mean_return, 2 * _UPRIGHT)]
+    ),
+    "pendulum-with-dropouts": Task(
+        lambda _: Dropouts(gym.make("Pendulum-v1")),
+        3000,
+        [Check("return", mean_return, _UPRIGHT), Check("as ONNX", return_of_onnx, _UPRIGHT)],
     ),
     "pendulum-in-other-units": Task(
         pendulum_in_other_units,

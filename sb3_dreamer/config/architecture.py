@@ -64,6 +64,7 @@ class Architecture(Checked):
     latent_velocity: bool = False
     linear_dynamics: bool = False
     fit_prior_mean: bool = False
+    resting_sensors: bool = False
     learned_code: bool = True
     discrete_sensors: bool = False
     read_maps: bool = False
@@ -79,6 +80,7 @@ class Architecture(Checked):
     image_moments: Annotated[int, Number(0, 8, whole=True)] = 0
     center_images: bool = False
     normalize_observations: bool = False
+    warp_sensors: bool = False
     discount_redundant_sensors: bool = False
     normalize_rewards: bool = False
     watch_effort: bool = False

@@ -290,6 +290,8 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         preset = preset.but(**_FOR_DIRECT_SENSORS)
         if task.continuous_actions and not is_small:
             preset = preset.but(**_FOR_LARGE_BODIES)
+        else:
+            preset = preset.but(architecture=dict(resting_sensors=True))
     if not is_direct:
         preset = preset.but(architecture=dict(discount_redundant_sensors=True))
     if task.may_have_map and not task.continuous_actions:
@@ -322,6 +324,7 @@ GENERAL = replace(_V3, adapt=_fitted).but(
         conv="patches",
         symlog_observations=False,
         normalize_observations=True,
+        warp_sensors=True,
         normalize_rewards=True,
         watch_effort=True,
         watch_deadline=True,

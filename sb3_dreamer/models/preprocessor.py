@@ -10,6 +10,7 @@ from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.maths.records import Observation
 from sb3_dreamer.maths.transforms import LINEAR_RANGE, restore_tails, squash_tails, symexp, symlog
 from sb3_dreamer.models.blocks.pictures import PictureScaler
+from sb3_dreamer.models.blocks.warp import Warp
 from sb3_dreamer.models.maps.legend import Legend
 from sb3_dreamer.spaces.maps import find_map
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
@@ -101,6 +102,7 @@ class Preprocessor(nn.Module):
         self.pictures: Any = nn.ModuleDict({name: PictureScaler(architecture, shape) for name, shape in shapes.items()})
         standardizes = architecture.normalize_observations and codec.vector_size
         self.sensors = Standardizer((codec.vector_size,)) if standardizes else None
+        self.warp = Warp(codec.vector_size) if standardizes and architecture.warp_sensors else None
         self.discounts_redundancy = architecture.discount_redundant_sensors
         self.rewards = RewardStandardizer(architecture.watch_effort) if architecture.normalize_rewards else None
         may_hold_map = architecture.latent == "mixture" and architecture.features_extractor_class is None
@@ -116,6 +118,7 @@ class Preprocessor(nn.Module):
         """Scale an observation to float32. One-hot entries stay as they are."""
         scaled = observation | {name: scaler(observation[name]) for name, scaler in self.pictures.items()}
         if (vector := observation.get(VECTOR)) is not None:
+            vector = vector if self.warp is None else self.warp(vector)
             vector = vector if self.sensors is None else squash_tails(self.sensors(vector), LINEAR_RANGE)
             scaled[VECTOR] = symlog(vector.float()) if self._symlog else vector.float()
         return scaled if self.legend is None else self.legend(observation, scaled)
@@ -127,7 +130,7 @@ class Preprocessor(nn.Module):
             vector = symexp(vector) if self._symlog else vector
             if self.sensors is not None:
                 vector = self.sensors.inverse(restore_tails(vector.double(), LINEAR_RANGE))
-            observation[VECTOR] = vector
+            observation[VECTOR] = vector if self.warp is None else self.warp.inverse(vector)
         return observation if self.legend is None else self.legend.inverse(observation)
 
     def bounded(self, predicted: Observation) -> Observation:

@@ -17,14 +17,15 @@ from sb3_dreamer.models.encoders import Encoder
 from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead, capped_loss
 from sb3_dreamer.models.maps.legend import MAP
 from sb3_dreamer.models.maps.rssm import MapRSSM
-from sb3_dreamer.models.new_rows import NewRows
-from sb3_dreamer.models.plain_heads import Opinions, PlainHeads
-from sb3_dreamer.models.plain_prior import PlainPrior
+from sb3_dreamer.models.mixture.rssm import MixtureRSSM
+from sb3_dreamer.models.plain.heads import Opinions, PlainHeads
+from sb3_dreamer.models.plain.new_rows import NewRows
+from sb3_dreamer.models.plain.prior import PlainPrior
 from sb3_dreamer.models.preprocessor import Preprocessor
 from sb3_dreamer.models.progress import Progress
-from sb3_dreamer.models.rssm import RSSM, RSSMS, Embedding, MixtureRSSM
+from sb3_dreamer.models.rssm import RSSM, Embedding, SampledRSSM
 from sb3_dreamer.models.user_modules import ExtractorEncoder
-from sb3_dreamer.spaces.observations import ObservationCodec
+from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
 _SHRINKAGE_OF_OBSERVED, _SHRINKAGE_OF_THE_REST = 0.1, 0.3
 
@@ -59,7 +60,8 @@ class WorldModel(nn.Module):
         embedding = Embedding(self.encoder.size, self.encoder.sensors, tuple(self.encoder.held_groups.values()))
         self.rssm: RSSM
         if (legend := self.preprocessor.legend) is None:
-            self.rssm = RSSMS[architecture.latent](architecture, embedding, action_size)
+            kind = MixtureRSSM if architecture.latent == "mixture" else SampledRSSM
+            self.rssm = kind(architecture, embedding, action_size)
         else:
             self.rssm = MapRSSM(architecture, embedding, action_size, legend)
         features, decoded = self.rssm.feature_size, (self._mixture or self.rssm).feature_size
@@ -102,7 +104,9 @@ class WorldModel(nn.Module):
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
     ) -> State:
         """Advance (B, ...) states by one real step: ``action`` led to ``observation``."""
-        embedding = self._embed(observation, self.preprocessor(observation))
+        row = {name: each.unsqueeze(0) for name, each in observation.items()}
+        scaled = {name: each[0] for name, each in self._scaled(row, state, is_first.unsqueeze(0)).items()}
+        embedding = self._embed(observation, scaled)
         return self.rssm.observe_step(state, embedding, action, is_first, noise)
 
     def imagine_step(self, state: State, action: Tensor, noise: Tensor | None, asks_plain_prior: bool = True) -> State:
@@ -134,10 +138,11 @@ class WorldModel(nn.Module):
 
     def losses(self, batch: Batch, noise: Tensor, settings: WorldModelSettings) -> tuple[Replayed, Losses, Metrics]:
         """Filter a batch, and score the predictions of it."""
-        rssm, scaled = self.rssm, self.preprocessor(batch.observation)
+        rssm = self.rssm
         # A first row's reward is a placeholder, which must not be shifted like a real one.
         reward = self.preprocessor.scale_reward(batch.reward, settings.reward_transform).where(~batch.is_first, 0)
         start = rssm.initial(noise.shape[1], noise.device) if batch.context is None else rssm.unpack(batch.context)
+        scaled = self._scaled(batch.observation, start, batch.is_first)
         embedding = self._embed(batch.observation, scaled)
         filtered = rssm.observe(start, embedding, batch.action, batch.is_first, noise)
         features = filtered.states.features
@@ -215,6 +220,14 @@ class WorldModel(nn.Module):
         progress, rewards = self.progress(*self._mixture.readings(features)), self.preprocessor.rewards
         # Runaway costs would bend the potential, whose errors then swamp the small costs that matter.
         return progress if rewards is None else progress * (rewards.runs_away == 0)
+
+    def _scaled(self, observation: Observation, before: State, is_first: Tensor) -> Observation:
+        """Preprocess (T, B, ...) observations that follow a state. If that holds the sensors, it bridges glitches."""
+        scaled, warp = self.preprocessor(observation), self.preprocessor.warp
+        if warp is None or not self.encoder.sensors:
+            return scaled
+        last = before.stochastic[..., : len(warp.knee)]
+        return scaled | {VECTOR: warp.without_glitches(scaled[VECTOR], observation[VECTOR], last, is_first)}
 
     def _embed(self, observation: Observation, scaled: Observation) -> Tensor:
         embedding = self.encoder(observation if isinstance(self.encoder, ExtractorEncoder) else scaled)

@@ -86,7 +86,7 @@ def test_only_the_reward_and_the_ending_read_the_last_change_and_action():
     def unread(network):
         return (torch.autograd.grad(network(features).sum(), features)[0] == 0).nonzero().flatten().tolist()
 
-    assert unread(agent.actor) == unread(agent.critic) == list(range(32, 32 + 4 + 1))
+    assert unread(agent.actor) == unread(agent.critic) == list(range(32, 32 + 4 + 1 + 4))
     assert unread(model._reward_output) == unread(model.continue_head) == []
 
 
@@ -97,10 +97,10 @@ def two_futures():
 
 def test_a_mixture_draws_each_future_at_its_rate_and_never_their_average():
     latent, many = MixtureLatent(1, 2), Mixture(*(part.expand(4000, *part.shape) for part in two_futures()[:5]))
-    drawn = latent.sample(many, latent.noise((4000,), "cpu", None))
+    drawn = latent.sample(many, latent.noise((4000,), "cpu", None)).code
     assert drawn.round(decimals=4).unique().tolist() == [8, 12]
     assert (drawn > 10).float().mean() == pytest.approx(0.3, abs=0.03)
-    assert latent.sample(two_futures(), None).item() == pytest.approx(8)
+    assert latent.sample(two_futures(), None).code.item() == pytest.approx(8)
 
 
 def test_the_surprise_is_that_of_the_future_that_came():
@@ -167,7 +167,7 @@ def test_the_state_holds_the_sensors_and_their_last_change_and_the_action_within
     assert_close(stochastic[..., :4], replayed.batch.observation["vector"])
     assert batch.is_first[1:].any()
     assert abs(sensors.diff(dim=0)).max() > 0.5
-    step = torch.cat([stochastic.diff(dim=0) / 0.5, batch.action[1:]], -1)
+    step = torch.cat([stochastic.diff(dim=0) / 0.5, batch.action[1:], 0 * stochastic[1:]], -1)  # none of them jumps
     assert_close(recurrent[1:, :, 32:], step * ~batch.is_first[1:, :, None])
 
     state, embedding = rssm.unpack(batch.context), learner.policy.world_model.encoder(replayed.batch.observation)

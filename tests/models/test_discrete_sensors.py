@@ -27,10 +27,10 @@ def coins_that_agree():
 def test_classes_are_drawn_together_at_their_rates():
     *parts, (logits,) = coins_that_agree()
     many = Mixture(*(part.expand(4000, *part.shape) for part in parts), (logits.expand(4000, 2, 2, 2),))
-    heads = TWO_COINS.sample(many, TWO_COINS.noise((4000,), "cpu", None))[:, 3:]
+    heads = TWO_COINS.sample(many, TWO_COINS.noise((4000,), "cpu", None)).code[:, 3:]
     rates = (heads @ torch.tensor([2.0, 1])).long().bincount() / 4000
     assert rates.tolist() == pytest.approx([0.7, 0, 0.15, 0.15], abs=0.03)
-    assert TWO_COINS.sample(coins_that_agree(), None).tolist() == [0, 1, 1, 0, 0]
+    assert TWO_COINS.sample(coins_that_agree(), None).code.tolist() == [0, 1, 1, 0, 0]
 
 
 def test_the_surprise_and_the_entropy_are_those_of_the_classes():

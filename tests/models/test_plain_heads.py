@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from benchmarks.known_answers import TASKS
 from sb3_dreamer import Dreamer
-from sb3_dreamer.models.plain_heads import Blend, Opinions
+from sb3_dreamer.models.plain.heads import Blend, Opinions
 from tests.helpers import tiny, with_batch
 from tests.tasks import AnySpaces
 
@@ -44,6 +44,7 @@ def test_the_last_step_is_both_observations_their_change_and_the_action():
     seen, states, *_ = learner.evaluate(batch, noise).results["world_model"]
     numbers, signs = seen.observation["vector"], states.stochastic[..., -3:]
     parts = numbers[1:], signs[1:], 2 * numbers.diff(dim=0), numbers[:-1], signs[:-1], batch.action[1:]
+    parts += (0 * numbers[1:],)  # the flags of jumps
     follows = ~batch.is_first[1:]
     assert_close(model.rssm.last_step(states.features[1:])[follows], torch.cat(parts, -1)[follows])
 

@@ -6,14 +6,18 @@ The statistics move only between updates, and only as far as they must, since th
 import numpy as np
 import torch
 
+from sb3_dreamer.learning.survey.glitches import find_glitches
 from sb3_dreamer.learning.survey.runaway import runs_away, steps_that_matter
 from sb3_dreamer.learning.survey.steps import Steps
+from sb3_dreamer.learning.survey.warps import find_decades, find_strays
+from sb3_dreamer.models.blocks.warp import Warp
 from sb3_dreamer.models.preprocessor import Preprocessor, RewardStandardizer, Standardizer, transformed
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.distributed import Ranks
 
 _MOST_SENSOR_ROWS, _MOST_SENSOR_VALUES = 2048, 200_000
+_STEPS_FOR_GLITCHES_PER_ROW = 4
 _ENOUGH_ROWS = 5000  # an agent that has lost its replay keeps its statistics until it has this many again
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _LARGEST_REWARD, _LARGEST_ENDING = 10.0, 100.0  # in the networks' units
@@ -37,20 +41,30 @@ def refit(
     if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
         paid = transformed(torch.from_numpy(normalization.apply_to_reward(own.reward)), transform).double().numpy()
         own = own._replace(reward=paid)
-        _refit_rewards(rewards, Steps(*map(np.concatenate, zip(*ranks.collect_in_update(own), strict=True))))
+        _refit_rewards(rewards, Steps(*_of_all(ranks, *own)))
         if rewards.runs_away and len(paid):
             candidates = steps_that_matter(paid, own.number)
-    if (sensors := preprocessor.sensors) is not None and _has_enough(sensors, rows):
-        count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS)
-        if candidates is None:
-            streams, picked = replay.locate(_spread(replay.size(), count))
-        else:
-            streams, picked = (each[candidates[_spread(len(candidates), count)]] for each in (own.stream, own.row))
-        values = replay.read_vectors(streams, picked, normalization, mixes_goals).astype(np.float64)
-        center, scale = sensor_statistics(values := np.concatenate(ranks.collect_in_update(values)))
-        if preprocessor.discounts_redundancy:
-            scale = scale * np.sqrt(np.maximum(likeness(values, center, scale) / _ALIKE_AT_FULL_WEIGHT, 1))
-        _follow(sensors, center, scale)
+    if (sensors := preprocessor.sensors) is None:
+        return
+    is_first_fit = not sensors.rows_seen
+    if not _has_enough(sensors, rows):
+        return
+    count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS)
+    if candidates is None:
+        streams, picked = replay.locate(_spread(replay.size(), count))
+    else:
+        streams, picked = (each[candidates[_spread(len(candidates), count)]] for each in (own.stream, own.row))
+    (values,) = _of_all(ranks, replay.read_vectors(streams, picked, normalization, mixes_goals).astype(np.float64))
+    if (warp := preprocessor.warp) is not None:
+        values = _refit_warp(warp, sensors, values, is_first_fit)
+        if (warp.slopes < 1).any():
+            latest = Steps(*(column[-_STEPS_FOR_GLITCHES_PER_ROW * count :] for column in own))
+            readings, *columns = _of_all(ranks, replay.read_vectors(latest.stream, latest.row, normalization), *latest)
+            find_glitches(warp, readings.astype(np.float64), Steps(*columns))
+    center, scale = sensor_statistics(values)
+    if preprocessor.discounts_redundancy:
+        scale = scale * np.sqrt(np.maximum(likeness(values, center, scale) / _ALIKE_AT_FULL_WEIGHT, 1))
+    _follow(sensors, center, scale)
 
 
 def scaled_rewards(
@@ -108,6 +122,16 @@ def _spread_about(center: float, reward: np.ndarray) -> float:
     return max(np.sqrt(np.mean(deviations**2)), deviations.max() / _LARGEST_REWARD)
 
 
+def _refit_warp(warp: Warp, sensors: Standardizer, values: np.ndarray, is_first_fit: bool) -> np.ndarray:
+    """Fit it to (rows, sensors), and give those as it leaves them."""
+    if is_first_fit:
+        find_decades(warp, values)
+    raw = torch.as_tensor(values, device=warp.knee.device)
+    has_new_edge = find_strays(warp, warp.by_decades(raw).cpu().numpy())
+    sensors.scale.masked_fill_(torch.as_tensor(has_new_edge, device=raw.device), 0)  # start afresh
+    return warp(raw).cpu().numpy()
+
+
 def _refit_rewards(rewards: RewardStandardizer, steps: Steps) -> None:
     if not len(paid := steps.reward):
         return
@@ -125,6 +149,11 @@ def _refit_rewards(rewards: RewardStandardizer, steps: Steps) -> None:
     if varies and before >= 0:
         rewards.scale.zero_()  # start afresh
     _follow(rewards, np.array(center), np.array(scale))
+
+
+def _of_all(ranks: Ranks, *columns: np.ndarray) -> list[np.ndarray]:
+    """Join each column to those of the other ranks."""
+    return [np.concatenate(shares) for shares in zip(*ranks.collect_in_update(columns), strict=True)]
 
 
 def _has_enough(standardizer: Standardizer, rows: int) -> bool:

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.maths.mixture import MixtureLatent
+from sb3_dreamer.maths.mixture import Draw, MixtureLatent
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.models.blocks.layers import LayerFactory
 from sb3_dreamer.models.maps.legend import Legend
 from sb3_dreamer.models.maps.rules import Rules
 from sb3_dreamer.models.maps.view import View
-from sb3_dreamer.models.rssm import RSSM, Embedding, Filtered, MixtureRSSM
+from sb3_dreamer.models.mixture.rssm import MixtureRSSM
+from sb3_dreamer.models.rssm import RSSM, Embedding, Filtered
 from sb3_dreamer.spaces.maps import MapLayout
 
 _MAP_WEIGHT = 10.0  # of a map's surprise, beside that of the rest
@@ -72,7 +73,7 @@ class MapRSSM(RSSM):
         return self._joined(after, planes)
 
     def imagine_step(
-        self, state: State, action: Tensor, noise: Tensor | None, revise: Callable[..., Tensor] | None = None
+        self, state: State, action: Tensor, noise: Tensor | None, revise: Callable[..., Draw] | None = None
     ) -> State:
         before, view, planes = self.parts(state)
         of_rest, of_map = (None, None) if noise is None else self._split_noise(noise)
@@ -132,7 +133,7 @@ class MapRSSM(RSSM):
         return torch.cat([recurrent[..., : self.cell_size], previous, _ACTION_GAIN * action], -1)
 
     def _split_noise(self, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-        of_rest, of_map = noise.tensor_split([1 + self.rest.latent.variables], -1)
+        of_rest, of_map = noise.tensor_split([self.rest.latent.noise_size], -1)
         return of_rest, of_map if of_map.shape[-1] else None
 
     def _without_planes(self, embedding: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from sb3_dreamer.maths.transforms import signed_square
 from sb3_dreamer.models.blocks.distances import Gain
 from sb3_dreamer.models.blocks.layers import LayerFactory, SparseLinear
 from sb3_dreamer.models.heads import relative_errors
-from sb3_dreamer.models.new_rows import Tally
+from sb3_dreamer.models.plain.new_rows import Tally
 
 _WIDTH, _FIRST_SCALE, _BIAS_SPREAD, _LAST_SCALE = 32, 0.25, 0.125, 0.1
 _FIRST_LOGIT = 3.0  # most steps end no episode

@@ -1,0 +1,1 @@
+"""The recipes' state-space model, whose latent an observation fixes exactly."""
