@@ -25,7 +25,7 @@ def coins_that_agree():
 
 
 def test_classes_are_drawn_together_at_their_rates():
-    *parts, (logits,) = coins_that_agree()
+    *parts, (logits,), _ = coins_that_agree()
     many = Mixture(*(part.expand(4000, *part.shape) for part in parts), (logits.expand(4000, 2, 2, 2),))
     heads = TWO_COINS.sample(many, TWO_COINS.noise((4000,), "cpu", None)).code[:, 3:]
     rates = (heads @ torch.tensor([2.0, 1])).long().bincount() / 4000

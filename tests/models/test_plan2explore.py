@@ -25,18 +25,18 @@ def two_linear_members(explorer):
 def test_the_reward_is_the_spread_about_the_step_that_led_to_a_state():
     explorer = tiny(policy_kwargs=dict(ensemble_size=2, ensemble_layers=0), **EXPLORING).policy.explorer
     two_linear_members(explorer)
-    rollout = Rollout(torch.randn(3, 1, 41), None, torch.tensor([[[0.5]], [[-0.25]]]), None)
+    rollout = Rollout(torch.randn(3, 1, 45), None, torch.tensor([[[0.5]], [[-0.25]]]), None)
     reward = explorer.reward(rollout, torch.tensor([[1.0], [2.0], [3.0]]), ExplorationSettings(2, 10))
     assert_close(reward, torch.tensor([[10.0], [20 + 2 * 0.5], [30 + 2 * 0.25]]))  # the std of 0 and 2a is |a|
 
 
-@pytest.mark.parametrize(("target", "variables"), [("stochastic", 4), ("recurrent", 37)])
+@pytest.mark.parametrize(("target", "variables"), [("stochastic", 4), ("recurrent", 41)])
 def test_the_ensemble_pairs_a_state_with_the_next_rows_action_and_skips_resets(target, variables):
     ensemble = dict(ensemble_size=2, ensemble_layers=0, ensemble_target=target)
     learner, batch, _ = with_batch(policy_kwargs=ensemble, **EXPLORING)
     two_linear_members(learner.policy.explorer)
     values = torch.tensor([9.0, 3.0, 7.0]).view(3, 1, 1).expand(3, 1, variables)
-    states = State(torch.zeros(3, 1, 37), torch.zeros(3, 1, 4))._replace(**{target: values})
+    states = State(torch.zeros(3, 1, 41), torch.zeros(3, 1, 4))._replace(**{target: values})
     batch = batch._replace(
         action=torch.tensor([5.0, 1.0, 0.0]).view(3, 1, 1), is_first=torch.tensor([[False], [False], [True]])
     )
