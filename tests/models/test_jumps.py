@@ -50,8 +50,8 @@ def test_the_actor_follows_the_chance_of_a_jump_and_its_place_unless_that_is_ran
     assert torch.autograd.grad(moved, logits)[0].item() == pytest.approx(-0.8 * 0.2)
 
 
-def follow(jumps, *columns):
-    return jumps.follow(torch.stack(columns, -1)[:, None].float(), torch.tensor(1.0), lambda shares: shares)
+def follow(jumps, *columns, weight=1.0):
+    return jumps.follow(torch.stack(columns, -1)[:, None].float(), torch.tensor(weight), lambda shares: shares)
 
 
 def test_only_a_sensor_that_moves_seldom_far_and_not_in_runs_jumps():
@@ -67,8 +67,17 @@ def test_a_goal_still_jumps_when_it_is_reached_often_and_a_busy_sensor_never_doe
     steps, jumps = torch.arange(200), Jumps(numbers=2, sensors=2)
     seldom, often = steps % 20 == 0, steps % 3 == 0
     follow(jumps, seldom, often)
+    follow(jumps, seldom, often, weight=0.01)
     follow(jumps, often, seldom)
     assert jumps.applies.tolist() == [True, False]
+
+
+def test_a_first_batch_with_many_jumps_does_not_rule_a_sensor_out():
+    steps, jumps = torch.arange(200), Jumps(numbers=1, sensors=1)
+    follow(jumps, steps % 5 == 0)
+    assert not jumps.applies
+    follow(jumps, steps % 20 == 0, weight=0.5)
+    assert jumps.applies
 
 
 def test_a_goal_that_rests_is_found_and_is_dreamt_to_stay_where_it_is():

@@ -1,6 +1,7 @@
 """Telling the stray values that are glitches from those that mean something, such as a spike in a price.
 
 A glitch is brief, the sensor goes on afterwards from where it was, and rewards and endings take no notice of it.
+Sparse rewards cannot show that, and the stray may be the very cue that leads to them.
 """
 
 import numpy as np
@@ -11,7 +12,8 @@ from sb3_dreamer.models.blocks.warp import Warp
 
 _FEWEST, _LONGEST_ON_AVERAGE = 3, 5.0
 _LARGEST_SHIFT = 0.4  # across a stray, in the sensor's standard deviations. Unrelated values differ by about 1
-_STEPS_OF_CONSEQUENCE, _STANDARD_ERRORS = 10, 4.5
+_STEPS_OF_CONSEQUENCE, _STANDARD_ERRORS = 30, 4.5
+_LEAST_UNUSUAL_REWARDS = 0.1  # as a share of steps
 
 
 def find_glitches(warp: Warp, values: np.ndarray, steps: Steps) -> None:
@@ -23,7 +25,13 @@ def find_glitches(warp: Warp, values: np.ndarray, steps: Steps) -> None:
     for sensor in np.flatnonzero(is_stray.sum(0) >= _FEWEST):  # with fewer, the last verdict stands
         starts = np.flatnonzero(np.diff(is_stray[:, sensor].astype(int), prepend=0) > 0)
         passes = _are_passing(linear[:, sensor], is_stray[:, sensor], episode)
-        warp.has_glitches[sensor] = float(passes and not _have_consequences(starts, outcomes))
+        warp.has_glitches[sensor] = float(passes and not _is_sparse(steps) and not _have_consequences(starts, outcomes))
+
+
+def _is_sparse(steps: Steps) -> bool:
+    usual = np.median(steps.reward)
+    pays_for_surviving = usual > 0 and steps.is_terminal.any()
+    return bool(np.mean(steps.reward != usual) < _LEAST_UNUSUAL_REWARDS and not pays_for_surviving)
 
 
 def _are_passing(readings: np.ndarray, is_stray: np.ndarray, episode: np.ndarray) -> bool:

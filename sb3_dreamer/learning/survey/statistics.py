@@ -58,7 +58,8 @@ def refit(
     if (warp := preprocessor.warp) is not None:
         values = _refit_warp(warp, sensors, values, is_first_fit)
         if (warp.slopes < 1).any():
-            latest = Steps(*(column[-_STEPS_FOR_GLITCHES_PER_ROW * count :] for column in own))
+            age = replay.streams.written[own.stream] - own.row
+            latest = Steps(*(column[age <= _STEPS_FOR_GLITCHES_PER_ROW * count // replay.n_envs] for column in own))
             readings, *columns = _of_all(ranks, replay.read_vectors(latest.stream, latest.row, normalization), *latest)
             find_glitches(warp, readings.astype(np.float64), Steps(*columns))
     center, scale = sensor_statistics(values)

@@ -9,7 +9,11 @@ import torch
 
 from sb3_dreamer.models.blocks.warp import Warp
 
-_FEWEST_VALUES_FOR_DECADES, _LEAST_RATIO = 10, 300.0  # of a sensor's upper tenth to its lower
+_FEWEST_VALUES_FOR_DECADES = 10
+# A closeness or a probability also comes ever nearer to 0, but what matters is near its top. It spans more decades than
+# any instrument, or half of its values are in the last few.
+_LEAST_RATIO, _MOST_RATIO = 300.0, 1e8  # of a sensor's upper tenth to its lower
+_LEAST_ABOVE_MEDIAN = 0.2  # of those decades
 _FEWEST_VALUES_FOR_STRAYS = 5
 # These are in units of the range that holds a sensor's middle eight tenths, which is about 2.6 standard deviations.
 _MOAT, _FAR = 1.5, 4.0  # beyond that range
@@ -21,7 +25,9 @@ def find_decades(warp: Warp, values: np.ndarray) -> None:
     """Choose the logarithmic sensors from the first rows (n, S). Later, any error that dies away would pass for one."""
     distinct, counts = _distinct(np.where(values > 0, values, np.nan))
     low, high = _middle(distinct, counts)
-    spans_decades = (values >= 0).all(0) & (counts >= _FEWEST_VALUES_FOR_DECADES) & (high > _LEAST_RATIO * low)
+    ratio, median = high / low, np.take_along_axis(distinct, counts[None] // 2, 0)[0]
+    spans_decades = (values >= 0).all(0) & (counts >= _FEWEST_VALUES_FOR_DECADES)
+    spans_decades &= (ratio > _LEAST_RATIO) & (ratio < _MOST_RATIO) & (high / median > ratio**_LEAST_ABOVE_MEDIAN)
     warp.knee.copy_(torch.as_tensor(np.where(spans_decades, low, 0)))
 
 
@@ -33,7 +39,7 @@ def find_strays(warp: Warp, values: np.ndarray) -> np.ndarray:
     distinct, counts = _distinct(values)
     middle = _middle(distinct, counts)
     width = np.where(counts >= _FEWEST_VALUES_FOR_STRAYS, middle[1] - middle[0], np.nan)
-    edges, slopes = warp.edges.cpu().numpy().copy(), warp.slopes.cpu().numpy().copy()
+    edges, slopes, gaps = (each.cpu().numpy().copy() for each in (warp.edges, warp.slopes, warp.gaps))
     had_edge = slopes < 1
     for side, sign in enumerate((-1, 1)):
         beyond = sign * (distinct - middle[side]) / width  # (n, S), NaN where there is no value or no width
@@ -44,6 +50,7 @@ def find_strays(warp: Warp, values: np.ndarray) -> np.ndarray:
                 slope = _ROOM_FOR_STRAYS / max(tail[-1] - reach, 1)
                 if not 0.5 < slope / slopes[side, sensor] < 2:
                     slopes[side, sensor] = slope
+                gaps[side, sensor] = unit * max((tail[tail > reach][0] - reach) / 2 - _MARGIN, 0)
             edge = middle[side, sensor] + sign * unit * (reach + _MARGIN)
             if not had_edge[side, sensor] or abs(edge - edges[side, sensor]) > _TOLERANCE * unit:
                 edges[side, sensor] = edge
@@ -51,7 +58,9 @@ def find_strays(warp: Warp, values: np.ndarray) -> np.ndarray:
     edges = np.where(has_edge, edges, np.where(has_edge[::-1], edges[::-1], 0))  # an unused one must not cross its twin
     warp.edges.copy_(torch.as_tensor(edges))
     warp.slopes.copy_(torch.as_tensor(slopes))
-    return (has_edge & ~had_edge).any(0)
+    warp.gaps.copy_(torch.as_tensor(gaps))
+    warp.ceiling.copy_(torch.as_tensor(np.maximum(values.max(0) + 1, warp.ceiling.cpu().numpy())))
+    return np.any(has_edge & ~had_edge, axis=0)
 
 
 def _usual_reach(tail: np.ndarray) -> float:

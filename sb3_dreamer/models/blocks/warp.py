@@ -14,15 +14,19 @@ class Warp(nn.Module):
     """
 
     knee: Tensor  # (S,), the size above which a sensor is logarithmic, or 0 if it is linear throughout
+    ceiling: Tensor  # (S,), a little above all that it has shown, ``by_decades``
     edges: Tensor  # (2, S), below and above its usual values
     slopes: Tensor  # (2, S), beyond each edge: 1 where there are no strays
+    gaps: Tensor  # (2, S), from each edge to halfway to the strays. A reading within one is new, and no stray
     has_glitches: Tensor  # (S,), 1 if its strays mean nothing, as learning/survey/glitches.py describes
 
     def __init__(self, sensors: int) -> None:
         super().__init__()
         self.register_buffer("knee", torch.zeros(sensors, dtype=torch.float64))
+        self.register_buffer("ceiling", torch.zeros(sensors, dtype=torch.float64))
         self.register_buffer("edges", torch.zeros(2, sensors, dtype=torch.float64))
         self.register_buffer("slopes", torch.ones(2, sensors, dtype=torch.float64))
+        self.register_buffer("gaps", torch.zeros(2, sensors, dtype=torch.float64))
         self.register_buffer("has_glitches", torch.zeros(sensors))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -34,14 +38,14 @@ class Warp(nn.Module):
         return x.where(is_linear, symlog(x / (self.knee + is_linear)))
 
     def inverse(self, warped: Tensor) -> Tensor:
-        """Undo the call."""
+        """Undo the call. A logarithm is kept near the range seen, since a dream's errors would grow exponentially."""
         x = self._beyond_edges(warped, 1 / self.slopes)
-        return x.where(self.knee == 0, self.knee * symexp(x))
+        return x.where(self.knee == 0, self.knee * symexp(x.clamp(min=0).minimum(self.ceiling)))
 
     def is_stray(self, x: Tensor) -> Tensor:
         """Flag the strays among raw readings (..., S)."""
         x, (below, above) = self.by_decades(x.double()), self.slopes < 1
-        return (below & (x < self.edges[0])) | (above & (x > self.edges[1]))
+        return (below & (x < self.edges[0] - self.gaps[0])) | (above & (x > self.edges[1] + self.gaps[1]))
 
     def without_glitches(self, scaled: Tensor, raw: Tensor, before: Tensor, is_first: Tensor) -> Tensor:
         """Put the last sound reading in place of each glitch in (T, B, S), or 0 if the episode has had none.

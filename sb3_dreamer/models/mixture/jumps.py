@@ -11,6 +11,7 @@ _MOST_MOVING = 0.15  # of steps, before it counts as one. A good agent may then 
 # A thing that is pushed along rests too, but moves a little at a time. The actor needs the slope of its mean change.
 _LEAST_JUMP, _MOST_IN_A_ROW = 0.7, 0.25  # in standard deviations, and as a share of its moves
 _SLACK = 2.0  # in both, once it counts as one
+_SETTLED_WEIGHT = 0.05  # that of the twentieth batch. Until then a sensor may seem busy by chance
 _LEAST_SHARE, _NEVER = 1e-4, -30.0
 
 
@@ -47,6 +48,7 @@ class Jumps(nn.Module):
         square, moving, in_a_row = self.means
         slack = 1 + (_SLACK - 1) * self.applies
         jumps = (square * slack**2 > _LEAST_JUMP**2 * moving) & (in_a_row < _MOST_IN_A_ROW * slack * moving)
-        is_busy = (self.verdict < 0) | ((moving > _MOST_MOVING) & ~self.applies)
-        self.verdict.copy_(jumps.float().where(~is_busy, -1))
+        is_busy = (moving > _MOST_MOVING) & ~self.applies
+        never_will = (self.verdict < 0) | (is_busy & (weight <= _SETTLED_WEIGHT))
+        self.verdict.copy_((jumps & ~is_busy).float().where(~never_will, -1))
         return (square / moving.where(self.applies, 1)).sqrt()

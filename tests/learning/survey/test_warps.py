@@ -44,8 +44,10 @@ def wave():
         lambda rng: rng.integers(2, size=COUNT),
         lambda rng: rng.normal(size=COUNT) + 100 * rng.integers(2, size=COUNT),
         lambda rng: np.full(COUNT, 7),
+        lambda rng: np.exp(-np.square(rng.uniform(0, 8, COUNT))),
+        lambda rng: 1 / (1 + np.exp(rng.normal(0, 8, COUNT))),
     ],
-    ids=["normal", "uniform", "exponential", "counts", "flag", "two-levels", "constant"],
+    ids=["normal", "uniform", "exponential", "counts", "flag", "two-levels", "constant", "closeness", "belief"],
 )
 def test_ordinary_sensors_are_left_exactly_as_they_are(draw):
     warp, values = fitted(draw(np.random.default_rng(0)))
@@ -54,9 +56,9 @@ def test_ordinary_sensors_are_left_exactly_as_they_are(draw):
 
 
 def test_each_decade_of_a_sensor_that_spans_many_gets_the_same_room():
-    warp, _ = fitted(10 ** np.linspace(-9, 0, COUNT))
-    decades = 10 ** torch.arange(-5.0, 1, dtype=torch.float64)[:, None]
-    assert warp(decades).diff(dim=0).flatten().tolist() == pytest.approx([np.log(10)] * 5, abs=1e-3)
+    warp, _ = fitted(10 ** np.linspace(-8, 0, COUNT))
+    decades = 10 ** torch.arange(-4.0, 1, dtype=torch.float64)[:, None]
+    assert warp(decades).diff(dim=0).flatten().tolist() == pytest.approx([np.log(10)] * 4, abs=1e-3)
 
 
 @pytest.mark.parametrize(("share", "stray"), [(0.01, 1e4), (0.05, -999), (0.7, 9999)])
@@ -69,9 +71,19 @@ def test_strays_are_drawn_in_to_just_outside_the_usual_values(share, stray):
 
 
 def test_a_warp_can_be_undone():
-    warp, values = fitted(10 ** np.linspace(-9, 0, COUNT), with_strays(with_strays(wave(), 0.02, -999), 0.02, 1e6, 2))
+    warp, values = fitted(10 ** np.linspace(-8, 0, COUNT), with_strays(with_strays(wave(), 0.02, -999), 0.02, 1e6, 2))
     assert (warp(values) != values).any(0).all()
     assert_close(warp.inverse(warp(values)), values, rtol=1e-7, atol=1e-15)
+
+
+def test_a_wild_dream_of_a_logarithm_stays_near_the_range_seen():
+    warp, _ = fitted(10 ** np.linspace(-8, 0, COUNT))
+    assert warp.inverse(torch.tensor([[-99.0], [99]])).flatten().tolist() == pytest.approx([0, np.e], rel=1e-5)
+
+
+def test_a_new_reading_that_is_nearer_to_the_usual_ones_is_no_stray():
+    warp, _ = fitted(with_strays(wave(), 0.05, -999))
+    assert warp.is_stray(torch.tensor([[-5.0], [-490], [-510]])).flatten().tolist() == [False, False, True]
 
 
 def test_an_edge_outlasts_a_sample_without_strays_and_gives_way_to_new_usual_values():
@@ -90,10 +102,19 @@ def has_glitches(readings, reward, is_terminal=None):
 
 
 def test_brief_strays_that_change_nothing_are_glitches():
-    assert has_glitches(with_strays(wave(), 0.05, -999), -abs(wave()))
+    readings = with_strays(wave(), 0.05, -999)
+    assert has_glitches(readings, -abs(wave()))
+    assert has_glitches(readings, np.ones(COUNT), np.arange(COUNT) % 50 == 49)
 
 
-@pytest.mark.parametrize("delay", [0, 1, 6])
+@pytest.mark.parametrize("usual", [0, -1])
+def test_a_pulse_may_be_a_cue_while_rewards_are_sparse(usual):
+    readings = with_strays(wave(), 0.05, 999)
+    assert not has_glitches(readings, np.full(COUNT, usual))
+    assert not has_glitches(readings, np.where(np.arange(COUNT) % 50, usual, 1))
+
+
+@pytest.mark.parametrize("delay", [0, 1, 20])
 def test_spikes_that_rewards_or_endings_follow_are_no_glitches(delay):
     readings = with_strays(wave(), 0.02, 500)
     follows = np.roll(readings == 500, delay)
@@ -102,8 +123,8 @@ def test_spikes_that_rewards_or_endings_follow_are_no_glitches(delay):
 
 
 def test_strays_that_last_or_interrupt_nothing_steady_are_no_glitches():
-    assert not has_glitches(np.where(np.arange(COUNT) % 100 < 8, 9999, wave()), np.ones(COUNT))
-    assert not has_glitches(with_strays(np.random.default_rng(0).normal(size=COUNT), 0.05, 9999), np.ones(COUNT))
+    assert not has_glitches(np.where(np.arange(COUNT) % 100 < 8, 9999, wave()), np.cos(np.arange(COUNT)))
+    assert not has_glitches(with_strays(np.random.default_rng(0).normal(size=COUNT), 0.05, 9999), wave())
 
 
 def test_a_glitch_takes_the_last_sound_reading_of_its_own_episode():
