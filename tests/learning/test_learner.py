@@ -235,6 +235,8 @@ MIXES = list(pairwise_mixes())
 @pytest.mark.parametrize("mix", MIXES)
 def test_mechanisms_mix_and_train_every_parameter(mix):
     model = agent_with(mix)
+    if (jumps := getattr(model.policy.world_model.rssm, "jumps", None)) is not None:
+        jumps.verdict[0] = 1  # events are learned only where a sensor jumps
     before = weights(model)
     model.learn(26)
     logged = model.logger.name_to_value
