@@ -171,7 +171,7 @@ class BehaviorLearning(Component):
 
     def after_step(self, result: Imagined, settings: Settings) -> None:
         rewards = self._model.preprocessor.rewards
-        self._agent.follow(result.returns, None if rewards is None else rewards.runs_away)
+        self._agent.follow(result.returns, None if rewards is None else rewards.costs_explode)
         self._agent.update_slow_critic(settings.behavior)
 
     def _reward(self, rollout: Rollout, task_reward: Tensor, forward: Forward, noise: ImaginationNoise) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.learning.survey.statistics import scaled_rewards
+from sb3_dreamer.models.preprocessor import Costs
 from sb3_dreamer.policies import DreamerPolicy
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer, Windows
 from sb3_dreamer.replay.normalization import Normalization
@@ -33,7 +34,7 @@ def chooser(
 ) -> Callable[[int], Windows]:
     """Give the way to choose a batch's windows that suits the rewards so far."""
     preprocessor, fraction = policy.world_model.preprocessor, settings.run.promising_fraction
-    if preprocessor.runs_away:
+    if preprocessor.costs != Costs.STEADY:
         scaled = partial(scaled_rewards, preprocessor, normalization, settings.world_model.reward_transform)
         return partial(near_windows, replay, scaled=scaled)
     # Where episodes can be lost, what counts is to survive.
@@ -67,6 +68,37 @@ def promising_windows(
 
     :param promise: Judges replay's latents (N, latent_size), giving (N,)
     """
+
+    def ranks(found: Windows) -> np.ndarray:
+        return -promise(replay.streams.read(LATENT, found.streams, found.rows[0] - 1))
+
+    return _with_best(replay, count, fraction, ranks)
+
+
+def near_windows(replay: SequenceReplayBuffer, count: int, scaled: Callable[[np.ndarray], np.ndarray]) -> Windows:
+    """Choose windows, with a weight that falls as the square of the cost before them once that is large.
+
+    Where costs grow (see survey/runaway.py), the networks would otherwise spend themselves on the far states.
+
+    :param scaled: Turns replay's rewards into the networks' units
+    """
+
+    def ranks(found: Windows) -> np.ndarray:
+        streams, first = found.streams, found.rows[0]
+        before = np.maximum(first - 1, replay.streams.oldest[streams])
+        cost = -scaled(replay.streams.read("reward", streams, before))
+        is_start = replay.streams.read("is_first", streams, np.stack([before, first])).any(0)
+        distance = np.where(is_start, 1, np.maximum(1, cost / _NEAR))
+        # The winners of a race of exponential times are a weighted sample without replacement.
+        return np.sqrt(replay.rng.exponential(size=len(distance))) * distance
+
+    return _with_best(replay, count, 1.0, ranks)
+
+
+def _with_best(
+    replay: SequenceReplayBuffer, count: int, fraction: float, ranks: Callable[[Windows], np.ndarray]
+) -> Windows:
+    """Choose windows, and swap a ``fraction`` for the lowest in rank of a random pool. Those of new rows stay."""
     was_new = replay.first_new_rows()
     streams, rows = replay.choose(count)
     first_new = replay.first_new_rows()
@@ -77,23 +109,6 @@ def promising_windows(
     found = replay.choose(_CANDIDATES_PER_WINDOW * len(replaced), uniform if has_queue else None)
     # Rows that still wait in the queue are the only fair test of the model's heads.
     waits = has_queue & (found.rows[-1] >= first_new[found.streams])
-    best = np.lexsort([-promise(replay.streams.read(LATENT, found.streams, found.rows[0] - 1)), waits])[: len(replaced)]
+    best = np.lexsort([ranks(found), waits])[: len(replaced)]
     streams[replaced], rows[:, replaced] = found.streams[best], found.rows[:, best]
     return Windows(streams, rows)
-
-
-def near_windows(replay: SequenceReplayBuffer, count: int, scaled: Callable[[np.ndarray], np.ndarray]) -> Windows:
-    """Choose windows, with a weight that falls as the square of the cost before them once that is large.
-
-    Where costs run away (see survey/runaway.py), the networks would otherwise spend themselves on the far states.
-
-    :param scaled: Turns replay's rewards into the networks' units
-    """
-    streams, rows = replay.choose(_CANDIDATES_PER_WINDOW * count)
-    before = np.maximum(rows[0] - 1, replay.streams.oldest[streams])
-    cost = -scaled(replay.streams.read("reward", streams, before))
-    is_start = replay.streams.read("is_first", streams, np.stack([before, rows[0]])).any(0)
-    distance = np.where(is_start, 1, np.maximum(1, cost / _NEAR))
-    # The winners of a race of exponential times are a weighted sample without replacement.
-    chosen = np.argsort(np.sqrt(replay.rng.exponential(size=len(distance))) * distance)[:count]
-    return Windows(streams[chosen], rows[:, chosen])

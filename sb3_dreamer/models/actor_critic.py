@@ -267,13 +267,13 @@ class ActorCritic(nn.Module):
         )
         return ~batch.is_last[:-1] * self.critic_errors(features[:-1], returns, settings)
 
-    def follow(self, returns: Returns, runs_away: Tensor | None) -> None:
-        """Keep what an update found. ``runs_away`` is 1 if costs explode, as learning/survey/runaway.py describes."""
+    def follow(self, returns: Returns, costs_explode: Tensor | None) -> None:
+        """Keep what an update found. learning/survey/runaway.py describes when ``costs_explode``."""
         self.return_range.copy_(returns.running_range)
         self.memory_use.copy_(returns.memory_use)
         center, width = returns.center, returns.running_range[1] - returns.running_range[0]
-        if runs_away is not None:  # such states would make the critic coarse at the ones that matter
-            center, width = (each.where(runs_away == 0, 0) for each in (center, width))
+        if costs_explode is not None:  # such states would make the critic coarse at the ones that matter
+            center, width = (each.where(~costs_explode, 0) for each in (center, width))
         self.value_center.copy_(center)
         for critic in (self.critic, self.slow_critic):
             critic.follow_range(width)

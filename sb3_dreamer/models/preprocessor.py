@@ -15,8 +15,6 @@ from sb3_dreamer.models.maps.legend import Legend
 from sb3_dreamer.spaces.maps import find_map
 from sb3_dreamer.spaces.observations import VECTOR, ObservationCodec
 
-_LARGEST_PREDICTION = 7.0  # which stands for about 11 standard deviations
-_LARGEST_RUNAWAY = 20.0  # about 3 million
 _LARGEST_TANH = 0.999  # nearer to 1, the inverse would only magnify the reward head's error
 
 
@@ -57,11 +55,23 @@ class Charges(IntEnum):
     ONLY_MISHAPS = 2
 
 
+class Costs(IntEnum):
+    """How far costs have been seen to grow within episodes. learning/survey/runaway.py judges that."""
+
+    STEADY = 0
+    RUN_AWAY = 1  # to hundreds of times the usual ones, as a square of an unbounded state does
+    PILE_UP = 2  # to several times
+
+
+# These stand for about 11, a thousand and 3 million standard deviations.
+_LARGEST_PREDICTIONS = {Costs.STEADY: 7.0, Costs.PILE_UP: 12.0, Costs.RUN_AWAY: 20.0}
+
+
 class RewardStandardizer(Standardizer):
     """Also knows how episodes end, since a shift of the reward is harmless only if the agent cannot end one early."""
 
     terminal_step: Tensor  # the step at which episodes terminate: 0 if none has, and -1 if that varies
-    runs_away: Tensor  # 1 once costs have been seen to explode, as learning/survey/runaway.py describes
+    runs_away: Tensor  # one of Costs
     effort_verdict: Tensor  # one of Charges
 
     def __init__(self, watches_effort: bool) -> None:
@@ -75,6 +85,11 @@ class RewardStandardizer(Standardizer):
     def living_bonus(self) -> Tensor:
         """The scaled centre, if the agent must be paid it. Where lengths vary, its loss is the cost of an ending."""
         return ((self.terminal_step < 0) * self.center / self.divisor).float()
+
+    @property
+    def costs_explode(self) -> Tensor:
+        """Whether costs have been seen to run away."""
+        return self.runs_away == Costs.RUN_AWAY.value
 
     @property
     def only_effort(self) -> Tensor:
@@ -110,9 +125,9 @@ class Preprocessor(nn.Module):
         self.legend = None if layout is None else Legend(layout, codec)
 
     @property
-    def runs_away(self) -> bool:
-        """Whether costs have been seen to explode. Asking waits for the device."""
-        return self.rewards is not None and bool(self.rewards.runs_away)
+    def costs(self) -> Costs:
+        """How far they have been seen to grow. Asking waits for the device."""
+        return Costs.STEADY if self.rewards is None else Costs(int(self.rewards.runs_away))
 
     def forward(self, observation: Observation) -> Observation:
         """Scale an observation to float32. One-hot entries stay as they are."""
@@ -137,7 +152,7 @@ class Preprocessor(nn.Module):
         """Cut standardised sensors short, since :meth:`inverse` would magnify a wild prediction exponentially."""
         if self.sensors is None or self._symlog:
             return predicted
-        limit = _LARGEST_RUNAWAY if self.runs_away else _LARGEST_PREDICTION
+        limit = _LARGEST_PREDICTIONS[self.costs]
         return predicted | {VECTOR: predicted[VECTOR].clamp(-limit, limit)}
 
     def scale_reward(self, reward: Tensor, transform: str) -> Tensor:

@@ -219,7 +219,7 @@ class WorldModel(nn.Module):
             return None
         progress, rewards = self.progress(*self._mixture.readings(features)), self.preprocessor.rewards
         # Runaway costs would bend the potential, whose errors then swamp the small costs that matter.
-        return progress if rewards is None else progress * (rewards.runs_away == 0)
+        return progress if rewards is None else progress * ~rewards.costs_explode
 
     def _scaled(self, observation: Observation, before: State, is_first: Tensor) -> Observation:
         """Preprocess (T, B, ...) observations that follow a state. If that holds the sensors, it bridges glitches."""

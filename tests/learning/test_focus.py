@@ -23,12 +23,12 @@ def filled(rewards, batch_length=1, n_envs=1, size=9000, **options):
 
 
 def shares(replay, windows, rewards, offset):
-    found = replay.streams.read("reward", windows.streams, windows.rows[0] + offset)
+    found = replay.streams.read("reward", windows.streams, np.maximum(windows.rows[0] + offset, 0))
     return [np.mean(found == reward) for reward in rewards]
 
 
 def test_a_window_is_preferred_for_a_low_cost_before_it():
-    replay = filled(rewards := [3, -5, -10, -1e4])
+    replay = filled(rewards := [3, -5, -10, -1e4], online_queue=False)
     windows = near_windows(replay, 2000, lambda reward: reward)
     assert shares(replay, windows, rewards, -1) == pytest.approx([4 / 9, 4 / 9, 1 / 9, 0], abs=0.03)
     assert shares(replay, windows, rewards, 0) == pytest.approx([0.25] * 4, abs=0.04)
@@ -47,6 +47,11 @@ def test_the_online_queue_loses_no_window_and_keeps_its_waiting_rows_unseen():
     first, second = (promising_windows(replay, 4, 1, lambda z: z[:, 1]).rows for _ in range(2))
     assert [*first[0], second[0, 0]] == [1, 701, 1401, 2101, 2801]
     assert 3000 < second[-1, 1:].min() <= second.max() < 3500
+
+
+def test_new_rows_are_trained_on_once_however_costly():
+    replay = filled([0, -1e4], batch_length=99, online_queue=True)
+    assert near_windows(replay, 30, lambda reward: reward).rows[0].tolist() == [*range(0, 30 * 99, 99)]
 
 
 def test_a_users_sampler_also_gives_the_candidates():

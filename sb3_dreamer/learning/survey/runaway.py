@@ -1,30 +1,33 @@
-"""Envs whose state can run away, as that of an unbounded system with a quadratic cost does.
+"""Envs in which poor actions let costs grow: a stock or a queue piles up, or a body drifts off.
 
-The first poor episodes then cost thousands of times what a good one does. In units of their spread, every good state
-looks alike, and so the statistics are taken from the rows that matter: the earliest of each episode, and the best.
+The first poor episodes then cost many times what a good one does. In units of their spread, every good state looks
+alike, and so the statistics are taken from the rows that matter: the earliest of each episode, and the best.
 """
 
 import numpy as np
 
-_EARLY_STEPS = 8
-_ASTRAY, _FAR = 10.0, 100.0  # costs, in units of the early rewards' spread
-_LEAST_FAR_SHARE, _BEST_SHARE = 0.1, 0.25
+from sb3_dreamer.models.preprocessor import Costs
+
+_EARLY_STEPS, _BEST_SHARE = 8, 0.25
+_RAISED, _HIGH = 1.0, 4.0  # costs, in units of the spread of the rewards that matter
+_ASTRAY, _FAR = 10.0, 100.0  # and in units of the early rewards' spread
+_LEAST_HIGH_SHARE, _LEAST_FAR_SHARE = 0.15, 0.1
+_SHORTEST_SPELL = 5  # steps, on average
 
 
-def runs_away(reward: np.ndarray, step: np.ndarray) -> bool:
-    """Tell whether costs grow step by step to dwarf the early ones, and stay there. A sudden penalty does not count.
+def judge_costs(reward: np.ndarray, step: np.ndarray) -> Costs:
+    """Tell how far costs grow step by step, and stay there. A sudden penalty does not count.
 
     :param reward: Of consecutive steps, (n,)
     :param step: The number of each within its episode, from 1, or 0 if that is unknown
     """
-    early = reward[_is_early(step)]
-    if not len(early) or not early.std():
-        return False
-    cost = (early.mean() - reward) / early.std()
-    is_far = cost > _FAR
-    crossings = np.flatnonzero(is_far[1:] & ~is_far[:-1] & (step[1:] > 1))
-    were_gradual = cost[crossings] > _ASTRAY
-    return bool(is_far.mean() > _LEAST_FAR_SHARE and 2 * were_gradual.sum() > len(crossings))
+    early, usual = reward[_is_early(step)], reward[steps_that_matter(reward, step)]
+    if not len(early) or not np.ptp(usual):
+        return Costs.STEADY
+    if not _grow_to((usual.mean() - reward) / usual.std(), step, _RAISED, _HIGH, _LEAST_HIGH_SHARE):
+        return Costs.STEADY
+    explode = np.ptp(early) and _grow_to((early.mean() - reward) / early.std(), step, _ASTRAY, _FAR, _LEAST_FAR_SHARE)
+    return Costs.RUN_AWAY if explode else Costs.PILE_UP
 
 
 def steps_that_matter(reward: np.ndarray, step: np.ndarray) -> np.ndarray:
@@ -33,6 +36,14 @@ def steps_that_matter(reward: np.ndarray, step: np.ndarray) -> np.ndarray:
     if not len(early := np.flatnonzero(_is_early(step))):
         return best
     return np.concatenate([early, best[np.linspace(0, len(best) - 1, len(early)).astype(np.int64)]])
+
+
+def _grow_to(cost: np.ndarray, step: np.ndarray, halfway: float, high: float, least_share: float) -> bool:
+    """Tell whether enough costs (n,) are over ``high``, in long spells, most of which begin from over ``halfway``."""
+    is_high = cost > high
+    before_spells = cost[:-1][is_high[1:] & ~is_high[:-1] & (step[1:] > 1)]
+    were_gradual = 2 * np.sum(before_spells > halfway) > len(before_spells)
+    return bool(were_gradual and is_high.mean() > least_share and is_high.sum() >= _SHORTEST_SPELL * len(before_spells))
 
 
 def _is_early(step: np.ndarray) -> np.ndarray:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from sb3_dreamer.learning.survey.glitches import find_glitches
-from sb3_dreamer.learning.survey.runaway import runs_away, steps_that_matter
+from sb3_dreamer.learning.survey.runaway import judge_costs, steps_that_matter
 from sb3_dreamer.learning.survey.steps import Steps
 from sb3_dreamer.learning.survey.warps import find_decades, find_strays
 from sb3_dreamer.models.blocks.warp import Warp
-from sb3_dreamer.models.preprocessor import Preprocessor, RewardStandardizer, Standardizer, transformed
+from sb3_dreamer.models.preprocessor import Costs, Preprocessor, RewardStandardizer, Standardizer, transformed
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
 from sb3_dreamer.replay.normalization import Normalization
 from sb3_dreamer.runtime.distributed import Ranks
@@ -19,6 +19,7 @@ from sb3_dreamer.runtime.distributed import Ranks
 _MOST_SENSOR_ROWS, _MOST_SENSOR_VALUES = 2048, 200_000
 _STEPS_FOR_GLITCHES_PER_ROW = 4
 _ENOUGH_ROWS = 5000  # an agent that has lost its replay keeps its statistics until it has this many again
+_SETTLED_ROWS = 10_000  # after these, a change to another kind of units would upset more than it gains
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _LARGEST_REWARD, _LARGEST_ENDING = 10.0, 100.0  # in the networks' units
 _ALIKE_AT_FULL_WEIGHT, _MOST_COMPARED = 2, 256  # sensors
@@ -38,15 +39,16 @@ def refit(
 ) -> None:
     """Move the statistics towards those of all ranks' replay. ``own`` are the latest steps of this rank's."""
     rows, candidates = sum(ranks.collect_in_update(replay.size())), None
+    is_young = preprocessor.rewards is not None and bool(preprocessor.rewards.rows_seen < _SETTLED_ROWS)
     if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
         paid = transformed(torch.from_numpy(normalization.apply_to_reward(own.reward)), transform).double().numpy()
         own = own._replace(reward=paid)
-        _refit_rewards(rewards, Steps(*_of_all(ranks, *own)))
-        if rewards.runs_away and len(paid):
+        _refit_rewards(rewards, Steps(*_of_all(ranks, *own)), is_young)
+        if preprocessor.costs != Costs.STEADY and len(paid):
             candidates = steps_that_matter(paid, own.number)
     if (sensors := preprocessor.sensors) is None:
         return
-    is_first_fit = not sensors.rows_seen
+    rows_before = int(sensors.rows_seen)
     if not _has_enough(sensors, rows):
         return
     count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS)
@@ -56,7 +58,7 @@ def refit(
         streams, picked = (each[candidates[_spread(len(candidates), count)]] for each in (own.stream, own.row))
     (values,) = _of_all(ranks, replay.read_vectors(streams, picked, normalization, mixes_goals).astype(np.float64))
     if (warp := preprocessor.warp) is not None:
-        values = _refit_warp(warp, sensors, values, is_first_fit)
+        values = _refit_warp(warp, sensors, values, rows_before)
         if (warp.slopes < 1).any():
             age = replay.streams.written[own.stream] - own.row
             latest = Steps(*(column[age <= _STEPS_FOR_GLITCHES_PER_ROW * count // replay.n_envs] for column in own))
@@ -123,21 +125,24 @@ def _spread_about(center: float, reward: np.ndarray) -> float:
     return max(np.sqrt(np.mean(deviations**2)), deviations.max() / _LARGEST_REWARD)
 
 
-def _refit_warp(warp: Warp, sensors: Standardizer, values: np.ndarray, is_first_fit: bool) -> np.ndarray:
-    """Fit it to (rows, sensors), and give those as it leaves them."""
-    if is_first_fit:
-        find_decades(warp, values)
+def _refit_warp(warp: Warp, sensors: Standardizer, values: np.ndarray, rows_before: int) -> np.ndarray:
+    """Fit it to (rows, sensors), and give those as it leaves them. The last fit had ``rows_before``."""
+    is_new = find_decades(warp, values, not rows_before) if rows_before < _SETTLED_ROWS else False
     raw = torch.as_tensor(values, device=warp.knee.device)
-    has_new_edge = find_strays(warp, warp.by_decades(raw).cpu().numpy())
-    sensors.scale.masked_fill_(torch.as_tensor(has_new_edge, device=raw.device), 0)  # start afresh
+    is_new = is_new | find_strays(warp, warp.by_decades(raw).cpu().numpy())
+    sensors.scale.masked_fill_(torch.as_tensor(is_new, device=raw.device), 0)  # start afresh
     return warp(raw).cpu().numpy()
 
 
-def _refit_rewards(rewards: RewardStandardizer, steps: Steps) -> None:
+def _refit_rewards(rewards: RewardStandardizer, steps: Steps, is_young: bool) -> None:
     if not len(paid := steps.reward):
         return
-    if rewards.runs_away or runs_away(paid, steps.number):
-        rewards.runs_away.fill_(1)
+    costs = Costs(int(rewards.runs_away))
+    if costs != Costs.RUN_AWAY:
+        found = judge_costs(paid, steps.number)
+        if found == Costs.RUN_AWAY or (found == Costs.PILE_UP and is_young):
+            rewards.runs_away.fill_(costs := found)
+    if costs != Costs.STEADY:
         paid = paid[steps_that_matter(paid, steps.number)]
     before = int(rewards.terminal_step)
     endings = {before, *steps.number[steps.is_terminal].tolist()} - {0}
@@ -145,8 +150,10 @@ def _refit_rewards(rewards: RewardStandardizer, steps: Steps) -> None:
     rewards.terminal_step.fill_(-1 if varies else min(endings, default=0))
     center = 0.0 if varies else paid.mean()
     scale = _spread_about(center, paid)
-    if varies and not rewards.runs_away and (found := above_a_living_bonus(paid, steps.is_terminal)):
-        center, scale = found[0], min(found[1], scale)
+    if costs == Costs.PILE_UP:  # a crash may be among the steps that were left out
+        scale = max(scale, np.abs(steps.reward - center).max() / _LARGEST_ENDING)
+    if varies and costs != Costs.RUN_AWAY and (bonus := above_a_living_bonus(steps.reward, steps.is_terminal)):
+        center, scale = bonus[0], min(bonus[1], scale)
     if varies and before >= 0:
         rewards.scale.zero_()  # start afresh
     _follow(rewards, np.array(center), np.array(scale))

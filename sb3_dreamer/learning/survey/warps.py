@@ -9,7 +9,7 @@ import torch
 
 from sb3_dreamer.models.blocks.warp import Warp
 
-_FEWEST_VALUES_FOR_DECADES = 10
+_FEWEST_VALUES_FOR_DECADES, _FEWEST_ROWS_PER_HELD_VALUE = 10, 10
 # A closeness or a probability also comes ever nearer to 0, but what matters is near its top. It spans more decades than
 # any instrument, or half of its values are in the last few.
 _LEAST_RATIO, _MOST_RATIO = 300.0, 1e8  # of a sensor's upper tenth to its lower
@@ -21,14 +21,22 @@ _MARGIN, _ROOM_FOR_STRAYS, _TOLERANCE = 0.4, 0.4, 0.2
 _STRAYS_PER_MOAT = 3  # a long tail has as many values in the moat as beyond it
 
 
-def find_decades(warp: Warp, values: np.ndarray) -> None:
-    """Choose the logarithmic sensors from the first rows (n, S). Later, any error that dies away would pass for one."""
+def find_decades(warp: Warp, values: np.ndarray, is_first_fit: bool = True) -> np.ndarray:
+    """Choose the logarithmic sensors from rows (n, S), and flag those that were linear until now.
+
+    After the first rows, any error that dies away would pass for one. So only a sensor that holds each value for long,
+    as a target does, is judged again: the first rows show too few of its values.
+    """
     distinct, counts = _distinct(np.where(values > 0, values, np.nan))
     low, high = _middle(distinct, counts)
     ratio, median = high / low, np.take_along_axis(distinct, counts[None] // 2, 0)[0]
     spans_decades = (values >= 0).all(0) & (counts >= _FEWEST_VALUES_FOR_DECADES)
     spans_decades &= (ratio > _LEAST_RATIO) & (ratio < _MOST_RATIO) & (high / median > ratio**_LEAST_ABOVE_MEDIAN)
-    warp.knee.copy_(torch.as_tensor(np.where(spans_decades, low, 0)))
+    knee = warp.knee.cpu().numpy()
+    is_new = spans_decades & (knee == 0) & (is_first_fit | (counts * _FEWEST_ROWS_PER_HELD_VALUE <= len(values)))
+    warp.knee.copy_(torch.as_tensor(np.where(is_new, low, knee)))
+    warp.forget_strays(torch.as_tensor(is_new, device=warp.knee.device))
+    return is_new
 
 
 def find_strays(warp: Warp, values: np.ndarray) -> np.ndarray:

@@ -42,6 +42,12 @@ class Warp(nn.Module):
         x = self._beyond_edges(warped, 1 / self.slopes)
         return x.where(self.knee == 0, self.knee * symexp(x.clamp(min=0).minimum(self.ceiling)))
 
+    def forget_strays(self, sensors: Tensor) -> None:
+        """Drop all that is known in the units of :meth:`by_decades`, for the flagged ``sensors`` (S,)."""
+        for each in (self.ceiling, self.edges, self.gaps, self.has_glitches):
+            each.masked_fill_(sensors, 0)
+        self.slopes.masked_fill_(sensors, 1)
+
     def is_stray(self, x: Tensor) -> Tensor:
         """Flag the strays among raw readings (..., S)."""
         x, (below, above) = self.by_decades(x.double()), self.slopes < 1

@@ -1,4 +1,4 @@
-"""Costs that explode do not set the units."""
+"""Costs that pile up or explode do not set the units."""
 
 import gymnasium as gym
 import numpy as np
@@ -6,9 +6,11 @@ import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks.known_pile_ups import SetPoint
 from benchmarks.known_tasks import Drift
-from sb3_dreamer.learning.survey.runaway import runs_away, steps_that_matter
+from sb3_dreamer.learning.survey.runaway import judge_costs, steps_that_matter
 from sb3_dreamer.maths.records import State
+from sb3_dreamer.models.preprocessor import Costs
 from tests.helpers import rows, tiny
 
 STEP = np.tile(np.arange(1, 101), 3)
@@ -19,16 +21,19 @@ WOBBLE = 0.1 * (-1.0) ** STEP
 @pytest.mark.parametrize(
     ("reward", "expected"),
     [
-        pytest.param(-(STEP**3.0), True, id="a cost that grows"),
-        pytest.param(STEP**3.0, False, id="a gain that grows"),
-        pytest.param(-STEP, False, id="a cost that grows little"),
-        pytest.param(WOBBLE - 100 * (STEP > 50), False, id="a lasting penalty that comes at once"),
-        pytest.param(WOBBLE - np.maximum(STEP - 95, 0) ** 3, False, id="a brief one that grows"),
-        pytest.param(-np.maximum(STEP - 50, 0), False, id="early rewards that give no unit"),
+        pytest.param(-(STEP**3.0), Costs.RUN_AWAY, id="a cost that grows"),
+        pytest.param(STEP**3.0, Costs.STEADY, id="a gain that grows"),
+        pytest.param(-STEP, Costs.PILE_UP, id="a cost that grows evenly"),
+        pytest.param(-np.minimum(STEP, 12), Costs.STEADY, id="a cost that soon levels off"),
+        pytest.param(WOBBLE - 100 * (STEP > 50), Costs.STEADY, id="a lasting penalty that comes at once"),
+        pytest.param(WOBBLE - np.maximum(STEP - 95, 0) ** 3, Costs.STEADY, id="a brief one that grows"),
+        pytest.param(WOBBLE - np.resize([0, 0, 0.2, 9], 300) * (STEP > 8), Costs.STEADY, id="many brief ones"),
+        pytest.param(-np.maximum(STEP - 50, 0), Costs.STEADY, id="early and best rewards that give no unit"),
+        pytest.param(WOBBLE - np.minimum(STEP, 50) + 900 * (STEP > 75), Costs.STEADY, id="a dip before a large gain"),
     ],
 )
-def test_only_a_cost_that_grows_gradually_and_lasts_runs_away(reward, expected, scale, shift):
-    assert runs_away(scale * reward + shift, STEP) is expected
+def test_only_a_cost_that_grows_gradually_and_lasts_counts(reward, expected, scale, shift):
+    assert judge_costs(scale * reward + shift, STEP) is expected
 
 
 def test_the_early_steps_and_the_best_count_alike():
@@ -45,6 +50,7 @@ class Pushed(gym.ActionWrapper):
 
 def test_an_agent_whose_mass_drifts_off_trains_on_the_start_of_its_episodes(monkeypatch):
     model = tiny(env=Pushed(Drift()), learning_starts=300).learn(312)
+    model.replay_buffer.choose(300)  # so that no row is new
     read, costs = model.replay_buffer.read, []
 
     def watched(*arguments):
@@ -70,3 +76,34 @@ def test_the_units_of_a_mass_that_drifts_off_are_those_near_its_start(n_envs):
     far = torch.tensor([[500.0, 10.0]])
     sensors = world_model.preprocessor({"vector": far})["vector"]
     assert world_model.decode(State(torch.zeros(1, 41), sensors.repeat(1, 4)))["vector"] == pytest.approx(far, rel=1e-4)
+
+
+def test_the_units_of_a_cost_that_piles_up_are_those_near_the_start_and_values_stay_centred():
+    model = tiny(env=Pushed(SetPoint()), learning_starts=300).learn(312)
+    preprocessor, stream = model.policy.world_model.preprocessor, rows(model)
+    assert preprocessor.costs is Costs.PILE_UP
+    assert preprocessor.sensors.scale[0] < stream["observation0"][:, 0].std() / 3
+    assert preprocessor.rewards.scale < stream["reward"].std() / 3
+    assert model.policy.actor_critic.value_center != 0
+
+
+def test_a_seasoned_agent_keeps_its_kind_of_units():
+    model = tiny(env=Pushed(SetPoint()), learning_starts=5100).learn(5000)
+    model.policy.world_model.preprocessor.rewards.rows_seen.fill_(10_000)
+    model.train(1)
+    assert model.policy.world_model.preprocessor.rewards.scale > 10
+    assert model.policy.world_model.preprocessor.costs is Costs.STEADY
+
+
+class Crashes(gym.Wrapper):
+    def step(self, action):
+        observation, reward, _, truncated, info = super().step(action)
+        has_crashed = bool(observation[0] > 60)
+        return observation, -1e4 if has_crashed else reward, has_crashed, truncated, info
+
+
+def test_a_crash_at_the_end_of_a_pile_up_stays_within_the_range_of_the_heads():
+    model = tiny(env=Crashes(Pushed(SetPoint())), learning_starts=300).learn(312)
+    preprocessor = model.policy.world_model.preprocessor
+    assert preprocessor.costs is Costs.PILE_UP
+    assert preprocessor.scale_reward(torch.tensor(-1e4), "none").item() == pytest.approx(-100, rel=0.05)

@@ -61,6 +61,17 @@ def test_each_decade_of_a_sensor_that_spans_many_gets_the_same_room():
     assert warp(decades).diff(dim=0).flatten().tolist() == pytest.approx([np.log(10)] * 4, abs=1e-3)
 
 
+def test_a_target_is_judged_again_once_more_of_its_values_are_known_but_an_error_that_dies_away_is_not():
+    targets, dying = np.repeat(10 ** np.linspace(0, -6, 50), 40), 10 ** np.linspace(0, -6, COUNT)
+    warp, _ = fitted(np.repeat([1e-6, 2e-6, 3e-6, 4e-6, 5e-6, 1], 40), dying[:240])
+    assert warp.is_stray(torch.ones(2)).tolist() == [True, False]
+    values = np.stack([targets, dying], -1)
+    assert find_decades(warp, values, is_first_fit=False).tolist() == [True, False]
+    assert not warp.is_stray(torch.tensor(values)).any()
+    assert warp(torch.tensor([[0.01, 0.01], [0.1, 0.1]])).diff(dim=0)[0].tolist() == pytest.approx([2.3, 0.09], 0.01)
+    assert not find_decades(warp, values / 10, is_first_fit=False).any()
+
+
 @pytest.mark.parametrize(("share", "stray"), [(0.01, 1e4), (0.05, -999), (0.7, 9999)])
 def test_strays_are_drawn_in_to_just_outside_the_usual_values(share, stray):
     warp, values = fitted(with_strays(wave(), share, stray))
