@@ -20,7 +20,7 @@ import onnxruntime
 import torch
 
 from benchmarks.known_maps import Coins, SlipperyRoom
-from benchmarks.known_pile_ups import Backlog, SetPoint
+from benchmarks.known_pile_ups import Backlog, Hover, SetPoint
 from benchmarks.known_sensors import Chase, Dosing, Dropouts
 from benchmarks.known_tasks import (
     Battery,
@@ -160,6 +160,7 @@ TASKS = {
     "drift": Task(lambda _: Drift(), 4000, [Check("return", mean_return, -20)]),
     "set-point": Task(lambda _: SetPoint(), 4000, [Check("return", mean_return, -21)]),
     "backlog": Task(lambda _: Backlog(), 8000, [Check("return", mean_return, -850)]),
+    "hover": Task(lambda _: Hover(), 3000, [Check("return", mean_return, 190)]),
     "reach": Task(lambda _: Reach(), 2000, [Check("return", mean_return, -35)]),
     "far-goal": Task(lambda _: gym.make("MountainCarContinuous-v0"), 4000, [Check("return", mean_return, 85)]),
     # The best rule scores -333 on these episodes, and serving the longest queue -458. Following the signal earns 21.

@@ -3,11 +3,13 @@
 The statistics move only between updates, and only as far as they must, since the networks have to follow them.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from sb3_dreamer.learning.survey.glitches import find_glitches
-from sb3_dreamer.learning.survey.runaway import judge_costs, steps_that_matter
+from sb3_dreamer.learning.survey.runaway import drift_off, judge_costs, steps_that_matter
 from sb3_dreamer.learning.survey.steps import Steps
 from sb3_dreamer.learning.survey.warps import find_decades, find_strays
 from sb3_dreamer.models.blocks.warp import Warp
@@ -39,19 +41,25 @@ def refit(
 ) -> None:
     """Move the statistics towards those of all ranks' replay. ``own`` are the latest steps of this rank's."""
     rows, candidates = sum(ranks.collect_in_update(replay.size())), None
-    is_young = preprocessor.rewards is not None and bool(preprocessor.rewards.rows_seen < _SETTLED_ROWS)
-    if (rewards := preprocessor.rewards) is not None and _has_enough(rewards, rows):
+    rewards, sensors = preprocessor.rewards, preprocessor.sensors
+    count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS) if sensors else 0
+    read_latest = partial(_latest_readings, replay, normalization, ranks)
+    is_young = rewards is not None and bool(rewards.rows_seen < _SETTLED_ROWS)
+    if rewards is not None and _has_enough(rewards, rows):
         paid = transformed(torch.from_numpy(normalization.apply_to_reward(own.reward)), transform).double().numpy()
         own = own._replace(reward=paid)
+        if is_young and sensors and preprocessor.costs == Costs.STEADY and not mixes_goals:
+            readings, latest = read_latest(own, count)
+            if drift_off(readings, latest.reward, latest.number):
+                rewards.runs_away.fill_(Costs.PILE_UP)
         _refit_rewards(rewards, Steps(*_of_all(ranks, *own)), is_young)
         if preprocessor.costs != Costs.STEADY and len(paid):
             candidates = steps_that_matter(paid, own.number)
-    if (sensors := preprocessor.sensors) is None:
+    if sensors is None:
         return
     rows_before = int(sensors.rows_seen)
     if not _has_enough(sensors, rows):
         return
-    count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS)
     if candidates is None:
         streams, picked = replay.locate(_spread(replay.size(), count))
     else:
@@ -60,10 +68,7 @@ def refit(
     if (warp := preprocessor.warp) is not None:
         values = _refit_warp(warp, sensors, values, rows_before)
         if (warp.slopes < 1).any():
-            age = replay.streams.written[own.stream] - own.row
-            latest = Steps(*(column[age <= _STEPS_FOR_GLITCHES_PER_ROW * count // replay.n_envs] for column in own))
-            readings, *columns = _of_all(ranks, replay.read_vectors(latest.stream, latest.row, normalization), *latest)
-            find_glitches(warp, readings.astype(np.float64), Steps(*columns))
+            find_glitches(warp, *read_latest(own, _STEPS_FOR_GLITCHES_PER_ROW * count))
     center, scale = sensor_statistics(values)
     if preprocessor.discounts_redundancy:
         scale = scale * np.sqrt(np.maximum(likeness(values, center, scale) / _ALIKE_AT_FULL_WEIGHT, 1))
@@ -157,6 +162,16 @@ def _refit_rewards(rewards: RewardStandardizer, steps: Steps, is_young: bool) ->
     if varies and before >= 0:
         rewards.scale.zero_()  # start afresh
     _follow(rewards, np.array(center), np.array(scale))
+
+
+def _latest_readings(
+    replay: SequenceReplayBuffer, normalization: Normalization, ranks: Ranks, own: Steps, count: int
+) -> tuple[np.ndarray, Steps]:
+    """Give the sensors (n, S) at about ``count`` of each rank's last steps, and those steps."""
+    age = replay.streams.written[own.stream] - own.row
+    latest = Steps(*(column[age <= count // replay.n_envs] for column in own))
+    readings, *columns = _of_all(ranks, replay.read_vectors(latest.stream, latest.row, normalization), *latest)
+    return readings.astype(np.float64), Steps(*columns)
 
 
 def _of_all(ranks: Ranks, *columns: np.ndarray) -> list[np.ndarray]:

@@ -6,9 +6,9 @@ import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks.known_pile_ups import SetPoint
+from benchmarks.known_pile_ups import Hover, SetPoint
 from benchmarks.known_tasks import Drift
-from sb3_dreamer.learning.survey.runaway import judge_costs, steps_that_matter
+from sb3_dreamer.learning.survey.runaway import drift_off, judge_costs, steps_that_matter
 from sb3_dreamer.maths.records import State
 from sb3_dreamer.models.preprocessor import Costs
 from tests.helpers import rows, tiny
@@ -43,9 +43,32 @@ def test_the_early_steps_and_the_best_count_alike():
     assert (chosen[24:].min(), chosen[24:].max()) == (38, 63)
 
 
+def test_where_few_steps_pay_those_are_the_best():
+    chosen = STEP[steps_that_matter((STEP == 70).astype(float), STEP)]
+    assert chosen[24:].tolist() == [70] * 24
+
+
+@pytest.mark.parametrize(
+    ("sensor", "reward", "expected"),
+    [
+        pytest.param(STEP, 1 / STEP, True, id="a place that drifts from the reward"),
+        pytest.param(STEP, STEP < 6, True, id="and from a band that pays"),
+        pytest.param(STEP, 1 - 1 / STEP, False, id="one that drifts towards it"),
+        pytest.param(STEP, 0 * STEP, False, id="no reward yet"),
+        pytest.param(STEP, WOBBLE, False, id="a clock that the reward ignores"),
+        pytest.param(WOBBLE + 9 * (STEP > 50), 1 / STEP, False, id="a switch"),
+        pytest.param(np.maximum(STEP - 50, 0), 1 / STEP, False, id="a sensor that gives no unit"),
+    ],
+)
+def test_a_sensor_drifts_off_only_gradually_and_for_the_worse(sensor, reward, expected):
+    values, reward = np.column_stack([WOBBLE, 1e6 + sensor]), reward.astype(float)
+    assert drift_off(values, reward, STEP) is expected
+    assert not drift_off(values[:100], reward[:100], STEP[:100])
+
+
 class Pushed(gym.ActionWrapper):
     def action(self, action):
-        return np.ones(1)
+        return np.ones(self.action_space.shape)
 
 
 def test_an_agent_whose_mass_drifts_off_trains_on_the_start_of_its_episodes(monkeypatch):
@@ -85,6 +108,12 @@ def test_the_units_of_a_cost_that_piles_up_are_those_near_the_start_and_values_s
     assert preprocessor.sensors.scale[0] < stream["observation0"][:, 0].std() / 3
     assert preprocessor.rewards.scale < stream["reward"].std() / 3
     assert model.policy.actor_critic.value_center != 0
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_the_units_of_a_drone_that_drifts_from_a_bounded_reward_are_those_near_it(n_envs):
+    model = tiny(env=make_vec_env(lambda: Pushed(Hover()), n_envs, seed=0), learning_starts=600).learn(612)
+    assert model.policy.world_model.preprocessor.sensors.scale[0] < rows(model)["observation0"][:, 0].std() / 3
 
 
 def test_a_seasoned_agent_keeps_its_kind_of_units():
