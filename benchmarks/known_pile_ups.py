@@ -61,10 +61,13 @@ class Hover(Counted):
 
     def begin(self) -> Any:
         self.place, self.speed = self.np_random.uniform(-1, 1, 2), np.zeros(2)
-        return np.concatenate([self.place, self.speed], dtype=np.float32)
+        return self._sensors()
 
     def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
         self.speed = 0.98 * self.speed + 0.05 * (4 * action - [0, 1])
         self.place = self.place + 0.05 * self.speed
         reward = 1 / (1 + self.place @ self.place)
-        return np.concatenate([self.place, self.speed], dtype=np.float32), reward, False, self.steps == 200
+        return self._sensors(), reward, False, self.steps == 200
+
+    def _sensors(self) -> Any:
+        return np.concatenate([self.place, self.speed], dtype=np.float32)

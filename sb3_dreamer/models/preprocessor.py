@@ -87,6 +87,11 @@ class RewardStandardizer(Standardizer):
         return ((self.terminal_step < 0) * self.center / self.divisor).float()
 
     @property
+    def costs(self) -> Costs:
+        """How far they have been seen to grow. Asking waits for the device."""
+        return Costs(int(self.runs_away))
+
+    @property
     def costs_explode(self) -> Tensor:
         """Whether costs have been seen to run away."""
         return self.runs_away == Costs.RUN_AWAY.value
@@ -127,7 +132,7 @@ class Preprocessor(nn.Module):
     @property
     def costs(self) -> Costs:
         """How far they have been seen to grow. Asking waits for the device."""
-        return Costs.STEADY if self.rewards is None else Costs(int(self.rewards.runs_away))
+        return Costs.STEADY if self.rewards is None else self.rewards.costs
 
     def forward(self, observation: Observation) -> Observation:
         """Scale an observation to float32. One-hot entries stay as they are."""

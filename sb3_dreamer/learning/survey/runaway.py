@@ -16,18 +16,20 @@ _SHORTEST_SPELL, _SHORTEST_DRIFT = 5, 20  # steps, on average
 _LEAST_LOSS = 0.5  # while a sensor is far off, in units of the spread of the rewards that matter
 
 
-def judge_costs(reward: np.ndarray, step: np.ndarray) -> Costs:
+def judge_costs(reward: np.ndarray, step: np.ndarray, may_pile_up: bool) -> Costs:
     """Tell how far costs grow step by step, and stay there. A sudden penalty does not count.
 
     :param reward: Of consecutive steps, (n,)
     :param step: The number of each within its episode, from 1, or 0 if that is unknown
+    :param may_pile_up: If not, only costs that run away count
     """
-    early, usual = reward[_is_early(step)], reward[steps_that_matter(reward, step)]
-    if not len(early) or not np.ptp(usual):
+    if not len(early := reward[_is_early(step)]):
+        return Costs.STEADY
+    explode = np.ptp(early) and _grow_to((early.mean() - reward) / early.std(), step, _ASTRAY, _FAR, _LEAST_FAR_SHARE)
+    if not (explode or may_pile_up) or not np.ptp(usual := reward[steps_that_matter(reward, step)]):
         return Costs.STEADY
     if not _grow_to((usual.mean() - reward) / usual.std(), step, _RAISED, _HIGH, _LEAST_HIGH_SHARE):
         return Costs.STEADY
-    explode = np.ptp(early) and _grow_to((early.mean() - reward) / early.std(), step, _ASTRAY, _FAR, _LEAST_FAR_SHARE)
     return Costs.RUN_AWAY if explode else Costs.PILE_UP
 
 

@@ -3,6 +3,7 @@
 The statistics move only between updates, and only as far as they must, since the networks have to follow them.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -44,20 +45,20 @@ def refit(
     rewards, sensors = preprocessor.rewards, preprocessor.sensors
     count = min(max(_MOST_SENSOR_VALUES // len(sensors.center), 64), _MOST_SENSOR_ROWS) if sensors else 0
     read_latest = partial(_latest_readings, replay, normalization, ranks)
-    is_young = rewards is not None and bool(rewards.rows_seen < _SETTLED_ROWS)
+    is_young = rewards is not None and _is_young(rewards)
     if rewards is not None and _has_enough(rewards, rows):
         paid = transformed(torch.from_numpy(normalization.apply_to_reward(own.reward)), transform).double().numpy()
         own = own._replace(reward=paid)
-        if is_young and sensors and preprocessor.costs == Costs.STEADY and not mixes_goals:
-            readings, latest = read_latest(own, count)
-            if drift_off(readings, latest.reward, latest.number):
-                rewards.runs_away.fill_(Costs.PILE_UP)
-        _refit_rewards(rewards, Steps(*_of_all(ranks, *own)), is_young)
-        if preprocessor.costs != Costs.STEADY and len(paid):
+        if len((steps := Steps(*_of_all(ranks, *own))).reward):
+            _judge_growth(
+                rewards, steps, is_young, partial(read_latest, own, count) if count and not mixes_goals else None
+            )
+            _refit_rewards(rewards, steps)
+        if rewards.costs != Costs.STEADY and len(paid):
             candidates = steps_that_matter(paid, own.number)
     if sensors is None:
         return
-    rows_before = int(sensors.rows_seen)
+    is_young, is_first_fit = _is_young(sensors), not sensors.rows_seen
     if not _has_enough(sensors, rows):
         return
     if candidates is None:
@@ -66,7 +67,7 @@ def refit(
         streams, picked = (each[candidates[_spread(len(candidates), count)]] for each in (own.stream, own.row))
     (values,) = _of_all(ranks, replay.read_vectors(streams, picked, normalization, mixes_goals).astype(np.float64))
     if (warp := preprocessor.warp) is not None:
-        values = _refit_warp(warp, sensors, values, rows_before)
+        values = _refit_warp(warp, sensors, values, is_young and find_decades(warp, values, is_first_fit))
         if (warp.slopes < 1).any():
             find_glitches(warp, *read_latest(own, _STEPS_FOR_GLITCHES_PER_ROW * count))
     center, scale = sensor_statistics(values)
@@ -130,23 +131,31 @@ def _spread_about(center: float, reward: np.ndarray) -> float:
     return max(np.sqrt(np.mean(deviations**2)), deviations.max() / _LARGEST_REWARD)
 
 
-def _refit_warp(warp: Warp, sensors: Standardizer, values: np.ndarray, rows_before: int) -> np.ndarray:
-    """Fit it to (rows, sensors), and give those as it leaves them. The last fit had ``rows_before``."""
-    is_new = find_decades(warp, values, not rows_before) if rows_before < _SETTLED_ROWS else False
+def _refit_warp(warp: Warp, sensors: Standardizer, values: np.ndarray, is_new: np.ndarray | bool) -> np.ndarray:
+    """Fit its edges to (rows, sensors), and give those as it leaves them. ``is_new`` flags new logarithmic sensors."""
     raw = torch.as_tensor(values, device=warp.knee.device)
     is_new = is_new | find_strays(warp, warp.by_decades(raw).cpu().numpy())
     sensors.scale.masked_fill_(torch.as_tensor(is_new, device=raw.device), 0)  # start afresh
     return warp(raw).cpu().numpy()
 
 
-def _refit_rewards(rewards: RewardStandardizer, steps: Steps, is_young: bool) -> None:
-    if not len(paid := steps.reward):
+def _judge_growth(
+    rewards: RewardStandardizer, steps: Steps, is_young: bool, read: Callable[[], tuple[np.ndarray, Steps]] | None
+) -> None:
+    """Find out whether costs grow, from the rewards or from sensors that ``read`` gives. No verdict is taken back."""
+    if rewards.costs == Costs.RUN_AWAY:
         return
-    costs = Costs(int(rewards.runs_away))
-    if costs != Costs.RUN_AWAY:
-        found = judge_costs(paid, steps.number)
-        if found == Costs.RUN_AWAY or (found == Costs.PILE_UP and is_young):
-            rewards.runs_away.fill_(costs := found)
+    may_pile_up = is_young and rewards.costs == Costs.STEADY
+    found = judge_costs(steps.reward, steps.number, may_pile_up)
+    if found == Costs.STEADY and may_pile_up and read is not None:
+        readings, latest = read()
+        found = Costs.PILE_UP if drift_off(readings, latest.reward, latest.number) else found
+    if found != Costs.STEADY:
+        rewards.runs_away.fill_(found)
+
+
+def _refit_rewards(rewards: RewardStandardizer, steps: Steps) -> None:
+    paid, costs = steps.reward, rewards.costs
     if costs != Costs.STEADY:
         paid = paid[steps_that_matter(paid, steps.number)]
     before = int(rewards.terminal_step)
@@ -177,6 +186,10 @@ def _latest_readings(
 def _of_all(ranks: Ranks, *columns: np.ndarray) -> list[np.ndarray]:
     """Join each column to those of the other ranks."""
     return [np.concatenate(shares) for shares in zip(*ranks.collect_in_update(columns), strict=True)]
+
+
+def _is_young(standardizer: Standardizer) -> bool:
+    return bool(standardizer.rows_seen < _SETTLED_ROWS)
 
 
 def _has_enough(standardizer: Standardizer, rows: int) -> bool:

@@ -21,7 +21,7 @@ _MARGIN, _ROOM_FOR_STRAYS, _TOLERANCE = 0.4, 0.4, 0.2
 _STRAYS_PER_MOAT = 3  # a long tail has as many values in the moat as beyond it
 
 
-def find_decades(warp: Warp, values: np.ndarray, is_first_fit: bool = True) -> np.ndarray:
+def find_decades(warp: Warp, values: np.ndarray, is_first_fit: bool) -> np.ndarray:
     """Choose the logarithmic sensors from rows (n, S), and flag those that were linear until now.
 
     After the first rows, any error that dies away would pass for one. So only a sensor that holds each value for long,

@@ -33,7 +33,9 @@ WOBBLE = 0.1 * (-1.0) ** STEP
     ],
 )
 def test_only_a_cost_that_grows_gradually_and_lasts_counts(reward, expected, scale, shift):
-    assert judge_costs(scale * reward + shift, STEP) is expected
+    assert judge_costs(scale * reward + shift, STEP, may_pile_up=True) is expected
+    late = judge_costs(scale * reward + shift, STEP, may_pile_up=False)
+    assert late is (Costs.STEADY if expected is Costs.PILE_UP else expected)
 
 
 def test_the_early_steps_and_the_best_count_alike():

@@ -21,7 +21,7 @@ COUNT = 2000
 
 def fitted(*columns):
     warp, values = Warp(len(columns)), np.stack(columns, -1).astype(float)
-    find_decades(warp, values)
+    find_decades(warp, values, is_first_fit=True)
     find_strays(warp, warp.by_decades(torch.tensor(values)).numpy())
     return warp, torch.tensor(values)
 
