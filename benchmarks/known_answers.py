@@ -43,6 +43,7 @@ from benchmarks.known_tasks import (
     Tank,
     Trading,
 )
+from benchmarks.known_thresholds import Dial, Reorder
 from benchmarks.tables import command_line, markdown, publish
 from sb3_dreamer import DreamEnv, Dreamer, export_onnx
 
@@ -161,6 +162,9 @@ TASKS = {
     "set-point": Task(lambda _: SetPoint(), 4000, [Check("return", mean_return, -21)]),
     "backlog": Task(lambda _: Backlog(), 8000, [Check("return", mean_return, -850)]),
     "hover": Task(lambda _: Hover(), 3000, [Check("return", mean_return, 190)]),
+    "reorder": Task(lambda _: Reorder(), 4000, [Check("return", mean_return, 325)]),
+    "reorder-with-history": Task(lambda _: Reorder(history=20), 4000, [Check("return", mean_return, 250)]),
+    "dial": Task(lambda _: Dial(), 4000, [Check("return", mean_return, 19)]),
     "reach": Task(lambda _: Reach(), 2000, [Check("return", mean_return, -35)]),
     "far-goal": Task(lambda _: gym.make("MountainCarContinuous-v0"), 4000, [Check("return", mean_return, 85)]),
     # The best rule scores -333 on these episodes, and serving the longest queue -458. Following the signal earns 21.

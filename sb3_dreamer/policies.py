@@ -20,12 +20,13 @@ from sb3_dreamer.files.atomic import replacing
 from sb3_dreamer.files.migrations import upgraded_policy
 from sb3_dreamer.files.names import kind_of, path_to_read, refuse_other_kind
 from sb3_dreamer.maths.records import Observation, State
+from sb3_dreamer.models.action_search import ActionSearch
 from sb3_dreamer.models.actor_critic import ActorCritic
 from sb3_dreamer.models.mask_head import MaskHead, legality_of
 from sb3_dreamer.models.plan2explore import Plan2Explore
 from sb3_dreamer.models.user_modules import ExtractorEncoder
 from sb3_dreamer.models.world_model import WorldModel
-from sb3_dreamer.spaces.actions import BoxActions, action_codec
+from sb3_dreamer.spaces.actions import BoxActions, CompositeActions, action_codec
 from sb3_dreamer.spaces.composite import nested, one_for_each_env
 from sb3_dreamer.spaces.masks import MASKS, checked_masks
 from sb3_dreamer.spaces.observations import Entries, ObservationCodec
@@ -95,6 +96,10 @@ class DreamerPolicy(BasePolicy):
         if (loss_class := self.architecture.auxiliary_loss_class) is not None:
             sizes = self.world_model.rssm.feature_size, self.actions.size
             self.auxiliary_loss = loss_class(*sizes, **self.architecture.auxiliary_loss_kwargs or {})
+        self.action_search = None
+        box = self.actions.box if isinstance(self.actions, CompositeActions) else self.actions
+        if self.architecture.actor_search and isinstance(box, BoxActions):
+            self.action_search = ActionSearch(self.architecture, self.world_model.rssm, box.size)
         self.train()
 
     @property
@@ -240,7 +245,7 @@ class DreamerPolicy(BasePolicy):
         return self.no_effort.where(rewards.only_effort, mode)
 
     def acting_weights(self) -> list[Tensor]:
-        """List the parameters and buffers that :meth:`act` reads."""
+        """List the parameters and buffers that acting reads."""
         modules: list[nn.Module] = [
             self.world_model.preprocessor,
             self.world_model.encoder,
@@ -249,8 +254,7 @@ class DreamerPolicy(BasePolicy):
         ]
         if self.explorer is not None:
             modules.append(self.explorer.actor_critic.actor)
-        if self.mask_head is not None:
-            modules.append(self.mask_head)
+        modules += [head for head in (self.mask_head, self.action_search) if head is not None]
         return [weight for module in modules for weight in (*module.parameters(), *module.buffers())]
 
     @staticmethod

@@ -124,7 +124,8 @@ class Collector:
             entries, self._memory, self._is_first, latent_noise, action_noise, choice.by_explorer, act, masks
         )
         if not choice.random:
-            stored = actions.to_stored(memory.action)
+            action, search = memory.action, None if choice.by_explorer else self.policy.action_search
+            stored = actions.to_stored(action if search is None else search.probed(memory.state, action, self._rng))
             if not np.isfinite(stored).all():
                 raise DreamerError("Training has diverged: the policy's action is not finite. Lower learning_rate.")
         elif is_correlated:

@@ -74,6 +74,7 @@ class Architecture(Checked):
     reward_progress: bool = False
     reward_context: bool = False
     actor_memory_shrinkage: Fraction = 0.0
+    actor_search: bool = False
     plain_heads: bool = False
     plain_prior: bool = False
     largest_image_side: Annotated[int, Number(1, 4096, whole=True)] = 4096

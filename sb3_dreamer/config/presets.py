@@ -278,7 +278,10 @@ def _fitted(preset: Preset, task: Task) -> Preset:
         sensors += max(task.discrete_variables, _LEAST_CODE_FOR_CLASSES)
     is_small = sensors <= _FEW_SENSORS and not task.image_channels
     if task.continuous_actions == 1:  # with more, wider noise finds good behaviour sooner
-        preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian"), ent_coef=3e-4)
+        preset = preset.but(ent_coef=3e-4)
+    if task.continuous_actions == 1 or (task.continuous_actions and is_small):
+        searches = is_direct and not task.image_channels
+        preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian", actor_search=searches))
     if task.continuous_actions and is_small:
         preset = preset.but(architecture=dict(actor_memory_shrinkage=0.3))
     if task.continuous_actions > 1 and is_small:

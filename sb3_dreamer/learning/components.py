@@ -9,11 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
+from torch.nn import functional as F
 
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.maths.novelty import novelty
 from sb3_dreamer.maths.pairs import paired, parting
 from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
+from sb3_dreamer.models.action_search import MOST_STARTS, ActionSearch, SearchNoise
 from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
 from sb3_dreamer.models.blocks.layers import frozen
 from sb3_dreamer.models.mask_head import MaskHead
@@ -119,6 +121,8 @@ class Imagined(NamedTuple):
     starts: Tensor  # (N,), indices into the T * B replayed states
     rollout: Rollout
     returns: Returns
+    start_alive: Tensor  # (N,), 0 where the start was terminal
+    asks_plain_prior: bool
 
 
 class BehaviorLearning(Component):
@@ -167,7 +171,8 @@ class BehaviorLearning(Component):
             discount = torch.cat([settings.behavior.gamma * alive.unsqueeze(0), discount[1:]])
         reward = self._reward(rollout, self._model.preprocessor.as_earned(task_reward), forward, noise)
         returns, losses, metrics = self._agent.losses(rollout, reward, discount, alive, settings.behavior, forward.pool)
-        return Terms(self._prefixed(losses), self._prefixed(metrics), Imagined(noise.starts, rollout, returns))
+        imagined = Imagined(noise.starts, rollout, returns, alive, noise.asks_plain_prior)
+        return Terms(self._prefixed(losses), self._prefixed(metrics), imagined)
 
     def after_step(self, result: Imagined, settings: Settings) -> None:
         rewards = self._model.preprocessor.rewards
@@ -228,6 +233,30 @@ class ReplayCritic(Component):
         return Terms({"replay_critic": Loss(errors, settings.replay_critic_coef)}, {})
 
 
+class SearchLearning(Component):
+    """Fits the head that knows which far actions are better, and draws the task's actor towards them."""
+
+    def __init__(self, world_model: WorldModel, actor_critic: ActorCritic, search: ActionSearch) -> None:
+        self._model, self._agent, self._search = world_model, actor_critic, search
+        self.trains = {"action_search": Trained(search, "world_model")}
+
+    def noise(self, batch: Batch, settings: Settings, generator: Generator | None) -> SearchNoise:
+        device, size = batch.reward.device, self._search.size
+        varied = torch.randint(size, (MOST_STARTS,), device=device, generator=generator)
+        return SearchNoise(
+            F.one_hot(varied, size).float(), self._model.rssm.latent.noise(varied.shape, device, generator)
+        )
+
+    def terms(self, forward: Forward, noise: SearchNoise) -> Terms:
+        _, rollout, _, alive, asks_plain_prior = forward.results["behavior"]
+        return Terms(
+            *self._search.losses(self._model, self._agent, rollout, alive, noise, asks_plain_prior, forward.settings)
+        )
+
+    def after_step(self, result: None, settings: Settings) -> None:
+        self._search.updates += 1
+
+
 class AuxiliaryLearning(Component):
     """Adds the user's own losses, and trains the module that gives them."""
 
@@ -246,6 +275,8 @@ def components_of(policy: DreamerPolicy, pool: Callable[[Tensor], Tensor]) -> di
         "behavior": BehaviorLearning(policy.world_model, policy.actor_critic, policy.mask_head),
         "replay_critic": ReplayCritic(policy.world_model, policy.actor_critic),
     }
+    if policy.action_search is not None:
+        components["search"] = SearchLearning(policy.world_model, policy.actor_critic, policy.action_search)
     if policy.explorer is not None:
         components["explorer"] = ExplorerLearning(policy.world_model, policy.explorer, policy.mask_head)
     if policy.mask_head is not None:

@@ -41,6 +41,7 @@ class Rollout(NamedTuple):
     actor_output: Tensor  # (H, N, ...)
     draw: Tensor  # (H, N, A)
     to_value: Tensor  # the same numbers as ``features``, with a path of their own for the critic's gradient
+    first_seen: Tensor  # (N, F), the starts as the actor saw them
 
 
 class Returns(NamedTuple):
@@ -55,6 +56,10 @@ class Returns(NamedTuple):
 def _forgets(starts: Tensor, settings: BehaviorSettings) -> Tensor:
     """Flag the rollouts (N,) in which the actor has no memory."""
     return torch.arange(len(starts), device=starts.device) < int(settings.memoryless_fraction * len(starts))
+
+
+def _scale(return_range: Tensor) -> Tensor:
+    return (return_range[1] - return_range[0]).clamp(min=1)  # or sparse reward would amplify noise
 
 
 def _distribution(architecture: Architecture, actions: ActionCodec) -> distributions.ActionDistribution:
@@ -99,6 +104,11 @@ class ActorCritic(nn.Module):
         self.register_buffer("memory_use", torch.zeros(()))
         self.register_buffer("critic_updates", torch.zeros((), dtype=torch.float64))  # SB3 expects only floats
 
+    @property
+    def return_scale(self) -> Tensor:
+        """What the actor's objective was last divided by, under ``scale_returns``."""
+        return _scale(self.return_range)
+
     def act(
         self, features: Tensor, noise: Tensor | None, legality: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -142,11 +152,11 @@ class ActorCritic(nn.Module):
             action, output, draw = self.act(seen if is_closed else seen.detach(), action_noise, legal)
             action = action if self._by_dynamics(settings) else action.detach()
             state = model.imagine_step(state, action, prior_noise, noise.asks_plain_prior)
-            steps.append((features, output, draw, to_value))
-        visited, outputs, draws, valued = zip(*steps, strict=True)
+            steps.append((features, output, draw, to_value, seen))
+        visited, outputs, draws, valued, (first_seen, *_) = zip(*steps, strict=True)
         features = torch.stack([*visited, last := state.features])
         to_value = torch.stack([*valued, last]) if is_closed else features
-        return Rollout(features, torch.stack(outputs), torch.stack(draws), to_value)
+        return Rollout(features, torch.stack(outputs), torch.stack(draws), to_value, first_seen)
 
     def value(self, features: Tensor, settings: BehaviorSettings) -> Tensor:
         """Give the values (...) that returns bootstrap from."""
@@ -185,7 +195,7 @@ class ActorCritic(nn.Module):
         if settings.scale_returns:
             moved = running_range.lerp(percentiles(pool(returns), 0.05, 0.95), _RETURN_RANGE_RATE)
             running_range = if_finite(moved, running_range)
-            scale = (running_range[1] - running_range[0]).clamp(min=1)  # or sparse reward would amplify noise
+            scale = _scale(running_range)
 
         # The critic values the actor that has its memory.
         center, memory_use, critic_weight = self.value_center, self.memory_use, targets.critic_weight

@@ -160,6 +160,7 @@ CHOICES = {
     "terminal_rewards": [False, True],
     "reward_distances": [False, True],
     "actor_memory_shrinkage": [0.0, 0.3],
+    "actor_search": [False, True],
     "plain_heads": [False, True],
     "plain_prior": [False, True],
     "reward_progress": [False, True],

@@ -25,7 +25,7 @@ def two_linear_members(explorer):
 def test_the_reward_is_the_spread_about_the_step_that_led_to_a_state():
     explorer = tiny(policy_kwargs=dict(ensemble_size=2, ensemble_layers=0), **EXPLORING).policy.explorer
     two_linear_members(explorer)
-    rollout = Rollout(torch.randn(3, 1, 45), None, torch.tensor([[[0.5]], [[-0.25]]]), None)
+    rollout = Rollout(torch.randn(3, 1, 45), None, torch.tensor([[[0.5]], [[-0.25]]]), None, None)
     reward = explorer.reward(rollout, torch.tensor([[1.0], [2.0], [3.0]]), ExplorationSettings(2, 10))
     assert_close(reward, torch.tensor([[10.0], [20 + 2 * 0.5], [30 + 2 * 0.25]]))  # the std of 0 and 2a is |a|
 
