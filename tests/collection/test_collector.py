@@ -83,7 +83,7 @@ def test_exploration_noise_has_the_size_asked_for(discrete, noise, spread):
         learning_starts=0,
         train_ratio=0,
         exploration_noise=noise,
-        policy_kwargs={"actor_unimix": 0},
+        policy_kwargs={"actor_unimix": 0, "actor_search": False},
     )
     model.policy.actor_critic.actor[-1].bias.data = torch.tensor([50.0, 0, 0] if discrete else [0.0, -50])
     actions = rows(model.learn(600))["action"][1:]

@@ -31,7 +31,8 @@ def test_training_waits_for_one_sequence_and_then_does_not_burst():
 
 
 def test_the_random_steps_come_once():
-    model = tiny(env=Echo(lengths=[100]), learning_starts=20, train_ratio=24, learning_rate=0)
+    no_probes = dict(actor_search=False)
+    model = tiny(env=Echo(lengths=[100]), learning_starts=20, train_ratio=24, learning_rate=0, policy_kwargs=no_probes)
     model.policy.actor_critic.actor[-1].bias.data = torch.tensor([50.0, -50.0])  # always near +1
     model.learn(30).learn(10)
     stream = rows(model)

@@ -311,9 +311,12 @@ def test_rollouts_are_short_only_where_a_gradient_passes_through_a_large_model(a
     assert Dreamer("MlpPolicy", AnySpaces(Box(-1, 1, (16,)), actions), size="tiny").horizon == 15
 
 
-@pytest.mark.parametrize(("size", "distribution"), [(1, "clipped_gaussian"), (2, "gaussian")])
-def test_only_a_single_action_loses_the_gradient_beyond_its_bounds(size, distribution):
-    assert tiny(env=AnySpaces(Box(-1, 1), Box(-1, 1, (size,)))).policy_kwargs["actor_distribution"] == distribution
+@pytest.mark.parametrize(
+    ("sensors", "size", "distribution"), [(17, 1, "clipped_gaussian"), (16, 2, "clipped_gaussian"), (17, 2, "gaussian")]
+)
+def test_only_a_large_task_with_several_actions_keeps_the_gradient_beyond_the_bounds(sensors, size, distribution):
+    env = AnySpaces(Box(-1, 1, (sensors,)), Box(-1, 1, (size,)))
+    assert tiny(env=env).policy_kwargs["actor_distribution"] == distribution
 
 
 @pytest.mark.parametrize(
