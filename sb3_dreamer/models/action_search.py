@@ -32,7 +32,8 @@ _LEVELS, _DEPTH, _LAST_SCALE = 9, 2, 0.01
 _NUDGE = 0.1  # the actor's least noise
 _NUDGE_WEIGHT = 4.0  # the head would neglect gains so small
 _MARGIN = 0.1  # of the mean size of an action's gains; less may be the head's error
-_LARGEST_TARGET = 0.96  # a tanh never reaches 1
+_CLOSE_TO_BOUND = 0.25
+_LARGEST_TARGET = 0.98  # a tanh never reaches 1
 _PULL = 30.0
 _YOUNG_CRITIC = 200  # updates, in which the gradient through a whole rollout knows more than one step and the critic
 _PROBED_SHARE, _FULL_PROBING = 0.1, 3000  # of steps; and the updates after which it falls as their inverse
@@ -115,12 +116,15 @@ class ActionSearch(nn.Module):
 
         The ``predicted`` gains (S, L + 2) choose the level, and its gain is at most the one that was just ``tried``.
         What a nudge's slope already promises does not count: the gradient, which looks a whole rollout ahead, is the
-        better guide to that.
+        better guide to that. But a bound that is close counts in full. Where none and much both beat a little, the
+        actor's noise grows to span them, and its mean would stay at the little, which ``predict`` then takes.
         """
         gains, down, up = predicted.split([_LEVELS, 1, 1], -1)
         nudges = (self.levels - own.unsqueeze(-1)) / _NUDGE
         promised = up.where(nudges > 0, down).clamp(min=0) * nudges.abs() / _NUDGE_WEIGHT
-        clear = (gains - promised - _MARGIN * gains.abs().mean(-1, keepdim=True)) * (nudges.abs() > 1)
+        is_close_bound = (self.levels.abs() == 1) & (nudges.abs() < _CLOSE_TO_BOUND / _NUDGE)
+        clear = gains.where(is_close_bound, (gains - promised) * (nudges.abs() > 1))
+        clear = clear - _MARGIN * gains.abs().mean(-1, keepdim=True)
         is_best = clear == clear.amax(-1, keepdim=True)
         gain = clear.minimum(tried[:, :_LEVELS]).clamp(min=0) * is_best
         return self.outputs.where(is_best, -math.inf).amax(-1), gain.amax(-1)

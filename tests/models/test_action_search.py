@@ -76,7 +76,15 @@ def test_only_a_clear_gain_that_no_slope_leads_to_counts(gains, nudges, tried, g
     predicted, own = torch.tensor([gains + nudges], dtype=torch.float32), torch.tensor([-0.7])
     target, found = search_of(TWO).best_far(predicted, torch.full((1, 11), float(tried)), own)
     assert found.item() == pytest.approx(gain, abs=1e-5)
-    assert not gain or target.item() == pytest.approx(math.atanh(0.96 * 0.5))
+    assert not gain or target.item() == pytest.approx(math.atanh(0.98 * 0.5))
+
+
+@pytest.mark.parametrize(("own", "gain"), [(-0.95, 0.9 - 0.01), (-0.8, 0.9 - 0.01), (-0.7, 0)])
+def test_a_close_bound_counts_even_if_a_slope_leads_to_it(own, gain):
+    predicted = torch.tensor([[0.9, *[0] * 8, 4, 0]])
+    target, found = search_of(TWO).best_far(predicted, predicted, torch.tensor([own]))
+    assert found.item() == pytest.approx(gain, abs=1e-5)
+    assert not gain or target.item() == pytest.approx(math.atanh(-0.98))
 
 
 @pytest.mark.parametrize("convention", ["future", "arrival"])
