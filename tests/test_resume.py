@@ -113,7 +113,8 @@ def test_replay_from_another_step_is_not_joined_to_the_live_episode(tmp_path):
 
 
 def test_without_its_replay_an_agent_acts_with_its_policy_and_owes_nothing(tmp_path):
-    model = tiny(env=Echo(lengths=[100]), train_freq=25, train_ratio=24, learning_rate=0)
+    no_probes = dict(actor_search=False)
+    model = tiny(env=Echo(lengths=[100]), train_freq=25, train_ratio=24, learning_rate=0, policy_kwargs=no_probes)
     model.policy.actor_critic.actor[-1].bias.data = torch.tensor([50.0, -50.0])  # always near +1
     stopped(model, 24).save(tmp_path / "agent")  # 14 updates are owed
     loaded = Dreamer.load(tmp_path / "agent", Echo(lengths=[100])).learn(26, reset_num_timesteps=False)
