@@ -30,7 +30,7 @@ from sb3_dreamer.replay.recorded.datasets import read_episodes, write_episodes
 from sb3_dreamer.replay.rewards import relabel
 from sb3_dreamer.spaces.observations import Entries
 
-_JUDGED_AFRESH = ".effort_verdict", ".deadline."  # parts of the names of buffers
+_JUDGED_AFRESH = ".effort_verdict", ".deadline.", ".formula."  # parts of the names of buffers
 
 
 class ModelBasedAlgorithm(SequenceAlgorithm):
@@ -230,6 +230,8 @@ class ModelBasedAlgorithm(SequenceAlgorithm):
             rewards.effort_verdict.zero_()
         if (plain_heads := self.policy.world_model.plain_heads) is not None:
             plain_heads.reward_blend.evidence.zero_()
+        if (formula := self.policy.world_model.formula) is not None:
+            formula.forget()
 
     def _adopt_preprocessing(self, before: Preprocessing | None) -> None:
         if self.env is not None:

@@ -73,6 +73,7 @@ class Architecture(Checked):
     reward_distances: bool = False
     reward_progress: bool = False
     reward_context: bool = False
+    reward_formula: bool = False
     actor_memory_shrinkage: Fraction = 0.0
     actor_search: bool = False
     plain_heads: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 from sb3_dreamer.config.architecture import Architecture
-from sb3_dreamer.config.resolve import PARTS, size_settings, with_one_schedule
+from sb3_dreamer.config.resolve import PARTS, size_settings, with_implied
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.config.user_code import USER_CODE
 from sb3_dreamer.errors import DreamerError
@@ -21,6 +21,7 @@ NOT_OF_THE_WORLD_MODEL = [
     *_OPTIONAL,
     "watch_effort",
     "watch_deadline",
+    "reward_formula",
     *(name for name in Architecture.names() if name.startswith(("actor_", "critic_"))),
 ]
 
@@ -37,7 +38,7 @@ class Changes(NamedTuple):
         """Sort the arguments. Where the constructor's ``None`` means "from the preset", it means "from the file"."""
         from_file = {*Settings.names(), *PARTS, "size", "policy_kwargs", "replay_buffer_kwargs", "train_freq"}
         given = {name: value for name, value in arguments.items() if value is not None or name not in from_file}
-        attributes = with_one_schedule(given)
+        attributes = with_implied(given)
         architecture = {**size_settings(attributes.pop("size", None)), **attributes.pop("policy_kwargs", {})}
         architecture |= {name: part for name in PARTS if (part := attributes.pop(name, "auto")) != "auto"}
         replay = attributes.pop("replay_buffer_kwargs", {})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sb3_dreamer.config.settings import Settings
+from sb3_dreamer.config.settings import PAIRED_CRITIC_COEF, Settings
 
 
 class Task(NamedTuple):
@@ -253,13 +253,16 @@ _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
         plain_prior=True,
         reward_progress=True,
         reward_context=True,
+        reward_formula=True,
         linear_dynamics=True,
         fit_prior_mean=True,
     ),
     learning_rate=3e-3,
     closed_loop_gradient=True,
 )
-_FOR_LARGE_BODIES: dict[str, Any] = dict(architecture=dict(rssm_width=256), promising_fraction=0.5)
+_FOR_LARGE_BODIES: dict[str, Any] = dict(
+    architecture=dict(rssm_width=256), promising_fraction=0.5, exact_reward_horizon=15
+)
 _FOR_PICTURES: dict[str, Any] = dict(
     architecture=dict(largest_image_side=32, center_images=True, latent_velocity=True),
     batch_size=8,
@@ -285,7 +288,7 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if task.continuous_actions and is_small:
         preset = preset.but(architecture=dict(actor_memory_shrinkage=0.3))
     if task.continuous_actions > 1 and is_small:
-        preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=3.0)
+        preset = preset.but(architecture=dict(reward_distances=True), paired_critic_coef=PAIRED_CRITIC_COEF)
     if is_small or not task.continuous_actions:  # a long rollout is sound if it is exact, or if it carries no gradient
         horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
         preset = preset.but(horizon=horizon, imagination_fraction=fraction)

@@ -45,7 +45,7 @@ def resolve(preset_name: str | None, arguments: Mapping[str, Any], task: Task | 
     if "exploration_steps" in given and architecture.exploration == "none":
         raise DreamerError("exploration_steps needs exploration='plan2explore'. Random steps are learning_starts.")
     return {
-        **Settings.pick({**preset.settings, **unset, **with_one_schedule(given)}).flat(),
+        **Settings.pick({**preset.settings, **unset, **with_implied(given)}).flat(),
         "policy_kwargs": vars(architecture).copy(),
         "replay_buffer_kwargs": resolve_replay(given.get("replay_buffer_kwargs", {}), preset.replay),
         "_preset": preset_name,
@@ -71,8 +71,10 @@ def size_settings(size: str | None) -> Mapping[str, Any]:
     return {} if size is None else _look_up("size", size, SIZES)
 
 
-def with_one_schedule(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Let whichever of ``train_ratio`` and ``gradient_steps`` is given unset the other."""
+def with_implied(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Let ``train_ratio`` or ``gradient_steps`` unset the other, and a ``horizon`` hold whatever the reward."""
+    if "horizon" in given:
+        given = {"exact_reward_horizon": 0, **given}
     if "train_ratio" in given and "gradient_steps" in given:
         raise DreamerError("train_ratio and gradient_steps are two ways to state one schedule. Give only one of them.")
     if "train_ratio" in given or "gradient_steps" in given:

@@ -5,7 +5,7 @@ agents that were saved before the setting existed. So a default never changes: o
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from sb3_dreamer.config.validation import (
@@ -27,6 +27,8 @@ from sb3_dreamer.errors import DreamerError
 
 ValueConvention = Literal["future", "arrival", "arrival_after_start"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+PAIRED_CRITIC_COEF = 3.0  # wherever the recipe uses pairs
 
 _LONGEST_SEQUENCE = 10_000
 
@@ -73,6 +75,14 @@ class BehaviorSettings(Checked):
     novelty_coef: NonNegative = 0.0
     center_values: bool = False
     paired_critic_coef: NonNegative = 0.0
+    exact_reward_horizon: Annotated[int, Number(0, _LONGEST_SEQUENCE, whole=True)] = 0
+
+    def for_exact_rewards(self) -> Self:
+        """Give the settings that hold while a formula gives every reward."""
+        if self.exact_reward_horizon <= self.horizon:
+            return self
+        fraction, coef = self.imagination_fraction / 2, self.paired_critic_coef or PAIRED_CRITIC_COEF
+        return replace(self, horizon=self.exact_reward_horizon, imagination_fraction=fraction, paired_critic_coef=coef)
 
     @property
     def in_pairs(self) -> bool:

@@ -17,6 +17,7 @@ from sb3_dreamer.learning.optimizers import Optimizers
 from sb3_dreamer.learning.replaced_weights import WeightWatch
 from sb3_dreamer.learning.survey.deadline import at_deadline, find_deadline, with_deadline
 from sb3_dreamer.learning.survey.effort import judge_charges
+from sb3_dreamer.learning.survey.formula.upkeep import Upkeep
 from sb3_dreamer.learning.survey.maps import survey_map
 from sb3_dreamer.learning.survey.statistics import refit
 from sb3_dreamer.learning.survey.steps import latest_steps
@@ -96,7 +97,7 @@ class Learner:
         elif before._replace(run=settings.run) != settings:
             self.fast_path.forget_update()
 
-    def update(self, batch: Batch, noise: Noise) -> tuple[Tensor, Metrics]:
+    def update(self, batch: Batch, noise: Noise, is_exact: bool = False) -> tuple[Tensor, Metrics]:
         """Take one step, and give the batch's new latents (T, B, ...) and the metrics.
 
         This is a function of tensors: shapes are fixed, nothing waits for the device, and nothing branches on data.
@@ -106,7 +107,7 @@ class Learner:
         )
         with own_weights, torch.enable_grad(), self.fast_path.tensor_cores():
             with self.fast_path.autocast(), in_training_mode(self.policy.user_modules):
-                evaluation = self.evaluate(batch, noise)
+                evaluation = self.evaluate(batch, noise, is_exact)
             with self.stopwatch.phase("gradient_step"):
                 scale_loss = self.fast_path.dtype == torch.float16
                 norms = self.optimizers.minimize(
@@ -116,13 +117,20 @@ class Learner:
         latents = self.policy.world_model.rssm.pack(evaluation.results["world_model"].states)
         return latents, {name: value.detach() for name, value in (evaluation.metrics | norms).items()}
 
-    def evaluate(self, batch: Batch, noise: Noise) -> Evaluation:
+    def evaluate(self, batch: Batch, noise: Noise, is_exact: bool = False) -> Evaluation:
         """Compute the objective. Each loss reaches only the parameters that it should train."""
-        return self.objective.evaluate(batch, noise, self.settings, self.stopwatch)
+        return self.objective.evaluate(batch, noise, self._settings(is_exact), self.stopwatch)
 
-    def draw_noise(self, batch: Batch, generator: torch.Generator | None, explores: bool = False) -> Noise:
+    def draw_noise(
+        self, batch: Batch, generator: torch.Generator | None, explores: bool = False, is_exact: bool = False
+    ) -> Noise:
         """Draw all the randomness that an update on ``batch`` needs."""
-        return self.objective.noise(batch, self.settings, generator, explores)
+        return self.objective.noise(batch, self._settings(is_exact), generator, explores)
+
+    def _settings(self, is_exact: bool) -> Settings:
+        """Give those of an update. ``is_exact`` says that a formula gives every reward."""
+        behavior = self.settings.behavior
+        return self.settings._replace(behavior=behavior.for_exact_rewards() if is_exact else behavior)
 
     def train(
         self, replay: SequenceReplayBuffer, request: UpdateRequest, should_stop: Callable[[], object]
@@ -132,7 +140,8 @@ class Learner:
         rates, earlier = request.rates, self.optimizers.updates
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
         count, choose = request.batch_size // self._ranks.size, self._chooser(replay, request, earlier)
-        unwritten, done, deadline = None, 0, self.policy.world_model.known_deadline()
+        model, unwritten, done = self.policy.world_model, None, 0
+        deadline, is_exact = model.known_deadline(), model.has_exact_reward()
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
@@ -140,17 +149,17 @@ class Learner:
                 windows = choose(count)
                 is_new = to_device(windows.rows >= first_new[windows.streams], replay.device)
                 if (earlier + done) % SURVEY_INTERVAL == 0:
-                    deadline = self._survey(replay, request)
+                    deadline, is_exact = self._survey(replay, request), model.has_exact_reward()
                     choose = self._chooser(replay, request, earlier + done)
                 batch, windows = self._batch(replay, windows, request, deadline)
                 batch = batch._replace(is_new=is_new)
-                noise = self.draw_noise(batch, request.generator, request.explores)
+                noise = self.draw_noise(batch, request.generator, request.explores, is_exact)
             if unwritten is not None:
                 self._write_back(replay, *unwritten)
             # The user's networks may draw from the global generator, as dropout does.
             seeded = as_global_torch_generator(replay.rng, replay.device) if self.policy.user_modules else nullcontext()
             with self.stopwatch.phase("update"), seeded:
-                latents, metrics = self.fast_path.update(self.update, earlier + done, batch, noise)
+                latents, metrics = self.fast_path.update(self.update, earlier + done, batch, noise, is_exact)
             unwritten, done = (windows, latents), done + 1
         if unwritten is None:
             return UpdateResult(0, request.updates, 0, {})
@@ -177,6 +186,9 @@ class Learner:
         if (rewards := preprocessor.rewards) is not None:  # hindsight finds goals that the rewards do not show
             may_seek = self.settings.behavior.novelty_coef > 0 and request.has_acted and not changes_goals
             judge_charges(rewards, replay, steps, self._ranks, may_seek)
+        if model.formula is not None:
+            units = self.policy.actions.units
+            Upkeep(model, model.formula, units, replay, request.normalization, transform, self._ranks).run(steps)
         return deadline
 
     def _batch(

@@ -18,6 +18,7 @@ from sb3_dreamer.models.heads import SCALAR_HEADS, RobustHead, capped_loss
 from sb3_dreamer.models.maps.legend import MAP
 from sb3_dreamer.models.maps.rssm import MapRSSM
 from sb3_dreamer.models.mixture.rssm import MixtureRSSM
+from sb3_dreamer.models.plain.formula import RewardFormula, Standing
 from sb3_dreamer.models.plain.heads import Opinions, PlainHeads
 from sb3_dreamer.models.plain.new_rows import NewRows
 from sb3_dreamer.models.plain.prior import PlainPrior
@@ -37,6 +38,7 @@ class Replayed(NamedTuple):
     states: State  # (T, B, ...)
     opinions: tuple[Opinions, Opinions] | None  # on rewards and on endings, if there are plain heads
     leads: Tensor | None  # (T - 1, B, Z), of the plain prior over the main one
+    formula_leads: Tensor | None  # (T, B), over the reward heads
 
 
 def _shrinkage(rssm: RSSM) -> Tensor:
@@ -88,7 +90,18 @@ class WorldModel(nn.Module):
         self.plain_prior = None
         if architecture.plain_prior and self._mixture:
             self.plain_prior = PlainPrior(LayerFactory(architecture), self._mixture, action_size)
-        self.new_rows = NewRows() if self.plain_heads or self.plain_prior else None
+        self.formula = None
+        has_units = (
+            self.preprocessor.sensors and self.preprocessor.rewards and self.encoder.sensors == codec.vector_size
+        )
+        if architecture.reward_formula and has_readings and has_units and legend is None:
+            self.formula = RewardFormula(codec.vector_size, len(self.step_variables(torch.zeros(features))))
+        self.new_rows = NewRows() if self.plain_heads or self.plain_prior or self.formula else None
+
+    @property
+    def pays_endings_apart(self) -> bool:
+        """Whether the reward for a terminal step has an output of its own."""
+        return self._reward_cases > 1
 
     @property
     def _mixture(self) -> MixtureRSSM | None:
@@ -99,6 +112,10 @@ class WorldModel(nn.Module):
     def known_deadline(self) -> Deadline | None:
         """Give the env's deadline, if one has been found. Asking waits for the device."""
         return None if self.deadline is None else self.deadline.get()
+
+    def has_exact_reward(self) -> bool:
+        """Tell whether a formula has given every reward so far. Asking waits for the device."""
+        return self.formula is not None and bool(self.formula.standing == Standing.EXACT)
 
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None
@@ -131,10 +148,17 @@ class WorldModel(nn.Module):
         if self.plain_heads is not None:
             rewards, goes_on = self.plain_heads.blend(self.rssm.last_step(features), rewards, goes_on)
         reward, *if_terminal = rewards.unbind(-1)
+        if (formula := self.formula) is not None:
+            reward = formula(self.step_variables(features), self.preprocessor).where(formula.is_used, reward)
         if if_terminal:
             chance = (goes_on / max(settings.gamma, 1e-6)).clamp(max=1) if settings.discount_in_continue else goes_on
             reward = if_terminal[0].lerp(reward, chance)
         return reward, goes_on * (1.0 if settings.discount_in_continue else settings.gamma)
+
+    def step_variables(self, features: Tensor) -> Tensor:
+        """Give what a formula for the reward may read, (..., U)."""
+        assert self._mixture is not None
+        return self._mixture.step_variables(features)
 
     def losses(self, batch: Batch, noise: Tensor, settings: WorldModelSettings) -> tuple[Replayed, Losses, Metrics]:
         """Filter a batch, and score the predictions of it."""
@@ -170,14 +194,19 @@ class WorldModel(nn.Module):
             on_rewards = Opinions(paid, predicted_reward, reward)
             opinions = on_rewards, Opinions(survives, continue_logit.detach().sigmoid(), goes_on)
             metrics |= dict(reward_head_share=plain.reward_blend.share, continue_head_share=plain.continue_blend.share)
-        leads = None
+            predicted_reward = plain.reward_blend(paid, predicted_reward)
+        leads = formula_leads = None
+        if (formula := self.formula) is not None:
+            own = formula(self.step_variables(features.detach()), self.preprocessor)
+            formula_leads = formula.leads(own, predicted_reward, reward) * ~batch.is_terminal
+            metrics["formula_share"] = formula.is_used.float()
         if (second := self.plain_prior) is not None and (mixture := self._mixture) and filtered.prior is not None:
             codes = filtered.states.stochastic[..., : mixture.latent.size].detach()
             loss, leads = second.score(mixture, codes, batch.action, filtered.prior)
             losses["plain_prior"] = Loss(loss * ~batch.is_first[1:], settings.kl_prior_coef)
             metrics["plain_prior_share"] = second.is_chosen.float()
-        replayed = Replayed(batch._replace(observation=scaled, reward=reward), filtered.states, opinions, leads)
-        return replayed, losses, metrics
+        seen = batch._replace(observation=scaled, reward=reward)
+        return Replayed(seen, filtered.states, opinions, leads, formula_leads), losses, metrics
 
     def follow(self, replayed: Replayed, pool: Callable[[Tensor], Tensor]) -> None:
         """Move the running statistics towards those of a batch. ``pool`` joins all ranks' shares of a tensor."""
@@ -188,6 +217,8 @@ class WorldModel(nn.Module):
                 self.plain_heads.follow(*replayed.opinions, tally, pool)
             if self.plain_prior is not None and replayed.leads is not None:
                 self.plain_prior.follow(replayed.leads, tally, pool)
+            if self.formula is not None and replayed.formula_leads is not None:
+                self.formula.follow(replayed.formula_leads, tally, pool)
         moments = self.encoder.moments.items() if isinstance(self.encoder, Encoder) else ()
         for name, follower in (*self.preprocessor.pictures.items(), *moments):
             follower.follow(replayed.batch.observation[name], pool)

@@ -273,13 +273,13 @@ class SequenceReplayBuffer(ReplayBuffer):
         """Gather the rows of ``windows`` as tensors."""
         return self.as_batch(self.read_rows(windows), normalization or Normalization(None))
 
-    def read_rows(self, windows: Windows) -> dict[str, np.ndarray]:
+    def read_rows(self, windows: Windows, with_latents: bool = True) -> dict[str, np.ndarray]:
         """Copy each column (T, B, ...) out, but of the latents only those (B, ...) that come before the windows."""
         streams = self.streams
         for name in self._columns.values():
             streams.prefetch(name, windows.streams, windows.rows[0], len(windows.rows))
         rows = streams.read_all(*windows, (name for name in streams.layout if name != LATENT))
-        if self._latent_size:
+        if self._latent_size and with_latents:
             rows[LATENT] = streams.read(LATENT, windows.streams, windows.rows[0] - 1)
         return rows
 
@@ -293,7 +293,7 @@ class SequenceReplayBuffer(ReplayBuffer):
             # No action leads to a first row, but a stored discrete 0 would be read as one.
             action=self._actions.to_model(rows["action"], device) * to_device(~rows["is_first"][..., None], device),
             reward=to_device(normalization.apply_to_reward(rows["reward"]), device),
-            context=to_device(rows[LATENT], device) if self._latent_size else None,
+            context=to_device(rows[LATENT], device) if LATENT in rows else None,
             extras={name: to_device(rows[name], device) for name in self._extras},
             **flags,
         )

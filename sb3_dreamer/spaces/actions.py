@@ -44,6 +44,7 @@ class BoxActions:
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         self._middle, self._radius = low / 2 + high / 2, high / 2 - low / 2
         self._is_whole = space.dtype.kind != "f"
+        self.units = np.stack([self._radius.ravel(), self._middle.ravel()])  # the scale and the centre of each number
 
     def to_stored(self, action: Tensor) -> np.ndarray:
         """Convert the model's form (B, A)."""
@@ -110,6 +111,7 @@ class DiscreteActions:
         self._places = np.argsort(np.concatenate(self._groups))  # of each variable, among the groups' members
         self._stops = np.cumsum([variables.size for variables, _ in cells]).tolist()
         self.size = self._stops[-1]
+        self.units = np.repeat([[1.0], [0.0]], self.size, 1)
         # Where each of the A numbers has its flag in a mask. Padding repeats its variable's last.
         last_classes = self.classes[self._variable_of] - 1
         self.mask_places = (self.classes.cumsum() - self.classes)[self._variable_of] + self._class_of.clip(
@@ -183,6 +185,7 @@ class CompositeActions:
         self.box = BoxActions(spaces.Box(low[count:], high[count:], dtype=np.float64)) if count < len(low) else None
         self.codecs = [codec for codec in (self.discrete, self.box) if codec is not None]
         self.size = sum(codec.size for codec in self.codecs)
+        self.units = np.hstack([codec.units for codec in self.codecs])
 
     def to_stored(self, action: Tensor) -> np.ndarray:
         return self._joined(codec.to_stored(part) for codec, part in self._in_model(action))

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from benchmarks.known_pile_ups import SetPoint
 from sb3_dreamer import DreamerError
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import RunSettings, Settings
@@ -165,6 +166,7 @@ CHOICES = {
     "plain_prior": [False, True],
     "reward_progress": [False, True],
     "reward_context": [False, True],
+    "reward_formula": [False, True],
     "averaged_updates": [1, 100],
     "paired_critic_coef": [0.0, 3.0],
     "image_moments": [0, 1],
@@ -306,6 +308,7 @@ CHANGED = dict(
     reward_transform="tanh",
     gae_lambda=0.1,
     horizon=4,
+    exact_reward_horizon=5,
     imagination_fraction=0.75,
     value_convention="arrival",
     actor_gradient="reinforce",
@@ -341,6 +344,7 @@ NEEDED_PARTS = dict(
     free_nats_per_step=dict(free_nats=8, policy_kwargs=dict(latent="gaussian")),  # amid the steps' KLs
     advantage_lambda=dict(wrapper=lambda _: Echo(discrete=True)),
     novelty_coef=dict(wrapper=lambda env: TransformReward(env, lambda _: 0.0)),
+    exact_reward_horizon=dict(wrapper=lambda _: SetPoint(), learning_starts=400),
     redundancy_coef=dict(representation="decoder_free"),
     disagreement_coef=dict(exploration="plan2explore"),
     task_reward_coef=dict(exploration="plan2explore"),
@@ -353,7 +357,7 @@ def test_every_setting_changes_the_training(name):
         parts = dict(NEEDED_PARTS.get(name, {}))
         model = tiny("dmc", parts.pop("wrapper", lambda env: env)(Echo()), **parts, **change)
         model.policy.actor_critic.return_range[1] = 5
-        return dict(model.learn(22).policy.named_parameters())
+        return dict(model.learn(model.learning_starts + 12).policy.named_parameters())
 
     baseline = trained()
     assert same(baseline, trained())

@@ -11,7 +11,7 @@ import torch
 
 from sb3_dreamer.learning.survey.glitches import find_glitches
 from sb3_dreamer.learning.survey.runaway import drift_off, judge_costs, steps_that_matter
-from sb3_dreamer.learning.survey.steps import Steps
+from sb3_dreamer.learning.survey.steps import Steps, of_all, spread
 from sb3_dreamer.learning.survey.warps import find_decades, find_strays
 from sb3_dreamer.models.blocks.warp import Warp
 from sb3_dreamer.models.preprocessor import Costs, Preprocessor, RewardStandardizer, Standardizer, transformed
@@ -23,7 +23,6 @@ _MOST_SENSOR_ROWS, _MOST_SENSOR_VALUES = 2048, 200_000
 _STEPS_FOR_GLITCHES_PER_ROW = 4
 _ENOUGH_ROWS = 5000  # an agent that has lost its replay keeps its statistics until it has this many again
 _SETTLED_ROWS = 10_000  # after these, a change to another kind of units would upset more than it gains
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 _LARGEST_REWARD, _LARGEST_ENDING = 10.0, 100.0  # in the networks' units
 _ALIKE_AT_FULL_WEIGHT, _MOST_COMPARED = 2, 256  # sensors
 _LEAST_SHARED = 0.25  # of two sensors' variance; less may be chance
@@ -49,7 +48,7 @@ def refit(
     if rewards is not None and _has_enough(rewards, rows):
         paid = transformed(torch.from_numpy(normalization.apply_to_reward(own.reward)), transform).double().numpy()
         own = own._replace(reward=paid)
-        if len((steps := Steps(*_of_all(ranks, *own))).reward):
+        if len((steps := Steps(*of_all(ranks, *own))).reward):
             _judge_growth(
                 rewards, steps, is_young, partial(read_latest, own, count) if count and not mixes_goals else None
             )
@@ -62,10 +61,10 @@ def refit(
     if not _has_enough(sensors, rows):
         return
     if candidates is None:
-        streams, picked = replay.locate(_spread(replay.size(), count))
+        streams, picked = replay.locate(spread(replay.size(), count))
     else:
-        streams, picked = (each[candidates[_spread(len(candidates), count)]] for each in (own.stream, own.row))
-    (values,) = _of_all(ranks, replay.read_vectors(streams, picked, normalization, mixes_goals).astype(np.float64))
+        streams, picked = (each[candidates[spread(len(candidates), count)]] for each in (own.stream, own.row))
+    (values,) = of_all(ranks, replay.read_vectors(streams, picked, normalization, mixes_goals).astype(np.float64))
     if (warp := preprocessor.warp) is not None:
         values = _refit_warp(warp, sensors, values, is_young and find_decades(warp, values, is_first_fit))
         if (warp.slopes < 1).any():
@@ -107,7 +106,7 @@ def likeness(values: np.ndarray, center: np.ndarray, scale: np.ndarray) -> np.nd
     moving = ((values - center) / np.where(scale > 0, scale, np.inf)).clip(-_WORST_ERROR, _WORST_ERROR)
     moving -= moving.mean(0)
     moving /= np.linalg.norm(moving, axis=0).clip(min=1e-9)
-    compared = _spread(len(center), _MOST_COMPARED)
+    compared = spread(len(center), _MOST_COMPARED)
     shared = np.square(moving.T @ moving[:, compared])
     shared[compared, np.arange(len(compared))] = 0
     return 1 + np.sum(shared, 1, where=shared > _LEAST_SHARED) * len(center) / len(compared)
@@ -179,13 +178,8 @@ def _latest_readings(
     """Give the sensors (n, S) at about ``count`` of each rank's last steps, and those steps."""
     age = replay.streams.written[own.stream] - own.row
     latest = Steps(*(column[age <= count // replay.n_envs] for column in own))
-    readings, *columns = _of_all(ranks, replay.read_vectors(latest.stream, latest.row, normalization), *latest)
+    readings, *columns = of_all(ranks, replay.read_vectors(latest.stream, latest.row, normalization), *latest)
     return readings.astype(np.float64), Steps(*columns)
-
-
-def _of_all(ranks: Ranks, *columns: np.ndarray) -> list[np.ndarray]:
-    """Join each column to those of the other ranks."""
-    return [np.concatenate(shares) for shares in zip(*ranks.collect_in_update(columns), strict=True)]
 
 
 def _is_young(standardizer: Standardizer) -> bool:
@@ -212,8 +206,3 @@ def _follow(standardizer: Standardizer, center: np.ndarray, scale: np.ndarray) -
     drifted = old_center + unit * correction((center - old_center) / unit, _WORST_ERROR)
     standardizer.center.copy_(torch.as_tensor(np.where(is_fitted, drifted, center)))
     standardizer.scale.copy_(torch.as_tensor(np.where(is_fitted, unit, scale)))
-
-
-def _spread(total: int, count: int) -> np.ndarray:
-    """Pick at most ``count`` of ``total`` rows, in step with no episode length."""
-    return np.arange(total) if total <= count else (np.arange(count) * _GOLDEN_RATIO % 1 * total).astype(np.int64)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_dreamer.replay.buffer import SequenceReplayBuffer
+from sb3_dreamer.runtime.distributed import Ranks
 
 _MOST_ROWS = 200_000  # every one of them counts, since a rare reward may be the whole task
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Steps(NamedTuple):
@@ -32,3 +34,13 @@ def latest_steps(replay: SequenceReplayBuffer) -> Steps:
         number = np.where(start < 0, 0, rows - start)
         found.append([column[~is_first] for column in (np.full_like(rows, stream), rows, number, *columns)])
     return Steps(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def of_all(ranks: Ranks, *columns: np.ndarray) -> list[np.ndarray]:
+    """Join each column to those of the other ranks."""
+    return [np.concatenate(shares) for shares in zip(*ranks.collect_in_update(columns), strict=True)]
+
+
+def spread(total: int, count: int) -> np.ndarray:
+    """Pick at most ``count`` of ``total`` rows, in step with no episode length."""
+    return np.arange(total) if total <= count else (np.arange(count) * _GOLDEN_RATIO % 1 * total).astype(np.int64)

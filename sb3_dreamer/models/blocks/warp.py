@@ -30,7 +30,7 @@ class Warp(nn.Module):
         self.register_buffer("has_glitches", torch.zeros(sensors))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._beyond_edges(self.by_decades(x.double()), self.slopes)
+        return beyond_edges(self.by_decades(x.double()), self.edges, self.slopes)
 
     def by_decades(self, x: Tensor) -> Tensor:
         """Do the first half, in whose units the edges are."""
@@ -39,7 +39,7 @@ class Warp(nn.Module):
 
     def inverse(self, warped: Tensor) -> Tensor:
         """Undo the call. A logarithm is kept near the range seen, since a dream's errors would grow exponentially."""
-        x = self._beyond_edges(warped, 1 / self.slopes)
+        x = beyond_edges(warped, self.edges, 1 / self.slopes)
         return x.where(self.knee == 0, self.knee * symexp(x.clamp(min=0).minimum(self.ceiling)))
 
     def forget_strays(self, sensors: Tensor) -> None:
@@ -64,6 +64,8 @@ class Warp(nn.Module):
             held.append(held[-1].where(keep, readings))
         return torch.stack(held[1:])
 
-    def _beyond_edges(self, x: Tensor, slopes: Tensor) -> Tensor:
-        usual = x.maximum(self.edges[0]).minimum(self.edges[1])
-        return usual + (x - usual) * slopes[0].where(x < usual, slopes[1])
+
+def beyond_edges(x: Tensor, edges: Tensor, slopes: Tensor) -> Tensor:
+    """Scale what lies beyond the ``edges`` (2, S) of (..., S) by the ``slopes`` (2, S)."""
+    usual = x.maximum(edges[0]).minimum(edges[1])
+    return usual + (x - usual) * slopes[0].where(x < usual, slopes[1])

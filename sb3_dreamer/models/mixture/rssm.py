@@ -137,6 +137,14 @@ class MixtureRSSM(CellRSSM):
         change, after = (features[..., start : start + self.sensors] for start in (self.cell_size, self.recurrent_size))
         return after - change * self.change_size[: self.sensors], after
 
+    def step_variables(self, features: Tensor) -> Tensor:
+        """Give the sensors after and before that step, its action, and the one-hots after and before it."""
+        (before, after), latent = self.readings(features), self.latent
+        one_hots, action = self.cell_size + latent.numbers, self.cell_size + latent.size
+        parts = [after, before, features[..., action : action + self._action_size]]
+        parts += [features[..., self.recurrent_size + latent.numbers :], features[..., one_hots:action]]
+        return torch.cat([part for part in parts if part.shape[-1]], -1)
+
     def follow_changes(self, states: State, is_first: Tensor, pool: Callable[[Tensor], Tensor]) -> None:
         numbers, size = states.stochastic[..., : self.latent.numbers], self.change_size[: self.sensors]
         changes = (numbers[1:] - numbers[:-1]) * ~is_first[1:, :, None]
