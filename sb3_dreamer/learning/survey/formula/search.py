@@ -75,7 +75,7 @@ class Search:
         """Add terms for as long as that pays."""
         best = self._fitted([])
         for _ in range(_MOST_ADDED):
-            if best.loss <= self.exact:
+            if best.loss <= self.exact or not len(self.sample.varying):
                 break
             term = min(self._tries(best, tier), key=lambda each: each[0])[1]
             fit = self._adjusted(self._fitted([*best.terms, term]), tier)
