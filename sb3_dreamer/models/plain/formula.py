@@ -24,7 +24,7 @@ MOST_TERMS, MOST_LINES = 40, 96
 
 _LARGEST_READING = 20.0  # which stands for 3 million standard deviations
 _LEAST_SLOPE = 0.05  # of a warp that is undone. A steeper one would magnify a dream's errors
-_STEP_WIDTH, _NEAR_THRESHOLD = 0.1, 0.03  # the first is that over which the actor feels a threshold
+_STEP_WIDTH, _NEAR_THRESHOLD = 0.04, 0.03  # the first is that over which the actor feels a threshold
 _LARGEST_LEAD = 4.0  # of one row
 
 

@@ -62,14 +62,15 @@ def test_a_distance_is_found_in_any_units(unit, offset):
     assert found(new) == pytest.approx(pay(reward, new), abs=0.01)
 
 
-def test_a_bonus_within_a_radius_is_a_step_along_the_distance():
+@pytest.mark.parametrize(("radius", "cost"), [(0.8, 1), (0.4, 0)], ids=["beside a cost", "rare and alone"])
+def test_a_bonus_within_a_radius_is_a_step_along_the_distance(radius, cost):
     def reward(x, old, a):
         distance = norm(x[:, :2] - x[:, 2:4], axis=1)
-        return (distance < 0.8) - distance
+        return (distance < radius) - cost * distance
 
     seen, new = (draw(np.random.default_rng(seed), 600) for seed in (0, 1))
     formula, found = fit(seen, pay(reward, seen))
-    is_clear = abs(norm(new[:, :2] - new[:, 2:4], axis=1) - 0.8) > 0.05
+    is_clear = abs(norm(new[:, :2] - new[:, 2:4], axis=1) - radius) > 0.05
     assert found(new[is_clear]) == pytest.approx(pay(reward, new[is_clear]), abs=0.01)
     assert Kind.STEP in [term.kind for term in formula.terms]
 

@@ -40,14 +40,10 @@ def families(sample: Sample) -> Iterator[Family]:
             yield from _lengths(sample, first, second, point, tier)
 
 
-def gauges(sample: Sample, terms: list[Term]) -> list[Term]:
-    """List what a corner or a threshold may lie along: each variable, and the lengths in ``terms``."""
-    found = [term._replace(kind=Kind.DISTANCE) for term in terms if term.kind != Kind.PRODUCT and not term.knot]
-    for column in sample.varying:
-        low, high = sample.values[:, column].min(), sample.values[:, column].max()
-        far_below = low - 10 * (high - low)  # from there, a length rises with the variable
-        found.append(Term(Kind.DISTANCE, np.array([[column, NONE]]), np.array([[1, 0, -far_below]])))
-    return found
+def axes(sample: Sample) -> list[Term]:
+    """Give a gauge for each variable: a length that a corner or a step may lie along. It is from far below."""
+    starts = sample.values.min(0) - 10 * np.ptp(sample.values, axis=0)
+    return [Term(Kind.DISTANCE, np.array([[each, NONE]]), np.array([[1, 0, -starts[each]]])) for each in sample.varying]
 
 
 def corners(sample: Sample, gauges: list[Term]) -> Family:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_dreamer.learning.survey.formula.candidates import Family, corners, families, gauges
+from sb3_dreamer.learning.survey.formula.candidates import Family, axes, corners, families
 from sb3_dreamer.learning.survey.formula.terms import NONE, Formula, Kind, Sample, Term, Tier
 from sb3_dreamer.models.plain.formula import MOST_LINES, MOST_TERMS
 
@@ -61,7 +61,15 @@ class Search:
         basis, sizes, _ = np.linalg.svd(self._linear, full_matrices=False)
         self._basis = basis[:, sizes > 1e-5 * sizes[0]]
         self._target = self.reduced(sample.reward[:, None])[:, 0]
-        self._families = [self._prepared(family) for family in families(sample) if family.values.size]
+        self._families: list[Family] = []
+        self._axes, self._radii = axes(sample), []
+        if self._axes:
+            self._families.append(self._prepared(corners(sample, self._axes)))
+        for family in (each for each in families(sample) if each.values.size):
+            self._families.append(self._prepared(family))
+            if family.tier < Tier.LOOSE and family.term(0).kind == Kind.DISTANCE:
+                # A prize within a radius has too little to do with the length itself for that to be chosen first.
+                self._radii.append(family.term(_most_like_steps(family.values.T, self._target * sample.weight)[0]))
 
     def reduced(self, values: np.ndarray) -> np.ndarray:
         """Weight (n, M), and take out what is linear in the variables."""
@@ -75,7 +83,7 @@ class Search:
         """Add terms for as long as that pays."""
         best = self._fitted([])
         for _ in range(_MOST_ADDED):
-            if best.loss <= self.exact or not len(self.sample.varying):
+            if best.loss <= self.exact or not self._axes:
                 break
             term = min(self._tries(best, tier), key=lambda each: each[0])[1]
             fit = self._adjusted(self._fitted([*best.terms, term]), tier)
@@ -88,10 +96,8 @@ class Search:
     def formula(self, terms: list[Term]) -> Formula:
         """Give ``terms`` their weights, and those variables that are needed beside them."""
         sample, count = self.sample, self._linear.shape[1]
-        design, target = (
-            np.c_[self._linear, self._values(terms) * sample.weight[:, None]],
-            sample.reward * sample.weight,
-        )
+        design = np.c_[self._linear, self._values(terms) * sample.weight[:, None]]
+        target = sample.reward * sample.weight
         kept, weights = _needed(design, target, self.exact), np.zeros(design.shape[1])
         weights[kept], linear = _solved(design[:, kept], target), np.zeros(sample.values.shape[1])
         linear[np.append(sample.varying, NONE)] = weights[:count]
@@ -112,26 +118,26 @@ class Search:
 
     def _tries(self, fit: Fit, tier: Tier) -> Iterator[tuple[float, Term]]:
         """Give the best new term of each family, with the loss that it would leave."""
-        basis, along = np.linalg.qr(fit.design)[0], gauges(self.sample, fit.terms)
+        basis = np.linalg.qr(fit.design)[0]
         both = np.c_[fit.errors, basis].astype(np.float32).T
-        for family in (
-            *self._families,
-            self._prepared(corners(self.sample, along if tier == Tier.LOOSE else gauges(self.sample, []))),
-        ):
+        lengths = [
+            term._replace(kind=Kind.DISTANCE) for term in fit.terms if term.kind != Kind.PRODUCT and not term.knot
+        ]
+        bent = [self._prepared(corners(self.sample, lengths))] if lengths and tier == Tier.LOOSE else []
+        for family in self._families + bent:
             if family.tier <= tier:
                 shares = np.square(both @ family.values)
                 term = family.term(int(np.argmax(shares[0] / (1 - shares[1:].sum(0)).clip(min=1e-4))))
                 yield self._settled(term, basis, fit.errors, tier)
-        yield from self._steps(along, np.c_[self._basis, basis], fit.errors)
+        yield from self._steps(self._axes + self._radii + lengths, np.c_[self._basis, basis], fit.errors)
 
     def _steps(self, along: list[Term], basis: np.ndarray, errors: np.ndarray) -> Iterator[tuple[float, Term]]:
         """Give the best threshold along each of the gauges where the ``errors`` most resemble one."""
         weight, lengths = self.sample.weight, np.array([gauge.length(self.sample.values) for gauge in along])
-        orders, rows = lengths.argsort(1), np.c_[weight, errors, basis] * weight[:, None]
-        below = np.arange(1, len(weight))
-        likeness = (rows[orders, 1].cumsum(1)[:, :-1] ** 2 / (below * below[::-1])).max(1)
-        for index in np.argsort(-likeness)[:_GAUGES_TRIED]:
-            sums, rising = rows[orders[index]].cumsum(0)[:-1], lengths[index, orders[index]]
+        rows = np.c_[weight, errors, basis] * weight[:, None]
+        for index in _most_like_steps(lengths, errors * weight)[:_GAUGES_TRIED]:
+            order = lengths[index].argsort()
+            sums, rising = rows[order].cumsum(0)[:-1], lengths[index, order]
             unknown = (sums[:, 0] - np.square(sums[:, 2:]).sum(1)).clip(min=1e-4 * sums[:, 0])
             place = (gains := (np.diff(rising) > 1e-4) * sums[:, 1] ** 2 / unknown).argmax()
             knot = rising[place : place + 2].mean()
@@ -171,6 +177,12 @@ class Search:
                 break
             fit = moved
         return fit
+
+
+def _most_like_steps(lengths: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Rank ``lengths`` (M, n) by how much of the ``errors`` (n,) one threshold along each would explain."""
+    below, sums = np.arange(1, len(errors), dtype=np.float32), errors.astype(np.float32)[lengths.argsort(1)].cumsum(1)
+    return np.argsort(-(np.square(sums[:, :-1]) / (below * below[::-1])).max(1))
 
 
 def _beyond(basis: np.ndarray, values: np.ndarray) -> np.ndarray:
