@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from sb3_dreamer.config.settings import Settings
 from sb3_dreamer.maths.novelty import novelty
 from sb3_dreamer.maths.pairs import paired, parting
-from sb3_dreamer.maths.records import Batch, ImaginationNoise, Loss, Losses, Metrics, State
+from sb3_dreamer.maths.records import Asked, Batch, ImaginationNoise, Loss, Losses, Metrics, State
 from sb3_dreamer.models.action_search import MOST_STARTS, ActionSearch, SearchNoise
 from sb3_dreamer.models.actor_critic import ActorCritic, Returns, Rollout
 from sb3_dreamer.models.blocks.layers import frozen
@@ -122,7 +122,7 @@ class Imagined(NamedTuple):
     rollout: Rollout
     returns: Returns
     start_alive: Tensor  # (N,), 0 where the start was terminal
-    asks_plain_prior: bool
+    asked: Asked
 
 
 class BehaviorLearning(Component):
@@ -150,11 +150,13 @@ class BehaviorLearning(Component):
         sources = self._model.rssm.latent, self._mask_head
         shared = [source.noise(shape, device, generator) for source in sources if source is not None]
         noise = ImaginationNoise(starts, action, *(map(paired, shared) if in_pairs else shared))
-        plain, rewards = self._model.plain_prior, self._model.preprocessor.rewards
-        return noise._replace(
-            asks_plain_prior=plain is not None and _may_hold(plain.is_chosen),
-            seeks_novelty=rewards is not None and _may_hold(rewards.show_no_goal),
+        plain, formula, rewards = self._model.plain_prior, self._model.formula, self._model.preprocessor.rewards
+        asked = Asked(
+            plain_prior=plain is not None and _may_hold(plain.is_chosen),
+            reward_heads=formula is None or _may_hold(~self._model.pays_by_formula_alone),
+            formula=formula is not None and _may_hold(formula.is_used),
         )
+        return noise._replace(asked=asked, seeks_novelty=rewards is not None and _may_hold(rewards.show_no_goal))
 
     def terms(self, forward: Forward, noise: ImaginationNoise) -> Terms:
         settings = forward.settings
@@ -166,12 +168,12 @@ class BehaviorLearning(Component):
             legality = partial(self._mask_head.imagined_legality, start_masks, noise.masks)
         with frozen(self._model):
             rollout = self._agent.imagine(self._model, start, noise, settings.behavior, legality)
-            task_reward, discount = self._model.outcomes(rollout.features, settings.world_model)
+            task_reward, discount = self._model.outcomes(rollout.features, settings.world_model, noise.asked)
         if not settings.world_model.fit_first_rows:  # the model cannot judge a start that is one, but replay knows
             discount = torch.cat([settings.behavior.gamma * alive.unsqueeze(0), discount[1:]])
         reward = self._reward(rollout, self._model.preprocessor.as_earned(task_reward), forward, noise)
         returns, losses, metrics = self._agent.losses(rollout, reward, discount, alive, settings.behavior, forward.pool)
-        imagined = Imagined(noise.starts, rollout, returns, alive, noise.asks_plain_prior)
+        imagined = Imagined(noise.starts, rollout, returns, alive, noise.asked)
         return Terms(self._prefixed(losses), self._prefixed(metrics), imagined)
 
     def after_step(self, result: Imagined, settings: Settings) -> None:
@@ -248,10 +250,8 @@ class SearchLearning(Component):
         )
 
     def terms(self, forward: Forward, noise: SearchNoise) -> Terms:
-        _, rollout, _, alive, asks_plain_prior = forward.results["behavior"]
-        return Terms(
-            *self._search.losses(self._model, self._agent, rollout, alive, noise, asks_plain_prior, forward.settings)
-        )
+        _, rollout, _, alive, asked = forward.results["behavior"]
+        return Terms(*self._search.losses(self._model, self._agent, rollout, alive, noise, asked, forward.settings))
 
     def after_step(self, result: None, settings: Settings) -> None:
         self._search.updates += 1

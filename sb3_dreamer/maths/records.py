@@ -57,6 +57,17 @@ class Batch(NamedTuple):
     is_new: Tensor | None = None  # (T, B), bool: not yet served by replay's queue of new rows
 
 
+class Asked(NamedTuple):
+    """The parts of the model that imagination runs. False saves the work of one that would have no say."""
+
+    plain_prior: bool = True
+    reward_heads: bool = True
+    formula: bool = True
+
+
+ALL = Asked()
+
+
 class ImaginationNoise(NamedTuple):
     """All the randomness of an imagined rollout."""
 
@@ -64,7 +75,7 @@ class ImaginationNoise(NamedTuple):
     action: Tensor  # (H, N, ...)
     prior: Tensor  # (H, N, ...)
     masks: Tensor | None = None  # (H, N, M)
-    asks_plain_prior: bool = True  # False saves the work where it would dream nothing
+    asked: Asked = ALL
     seeks_novelty: bool = True  # False saves the work where it would earn nothing
 
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import Settings
-from sb3_dreamer.maths.records import Loss, Losses, Metrics, State
+from sb3_dreamer.maths.records import Asked, Loss, Losses, Metrics, State
 from sb3_dreamer.maths.transforms import signed_square
 from sb3_dreamer.models.actor_critic import ActorCritic, Rollout
 from sb3_dreamer.models.blocks.layers import LayerFactory, Without
@@ -78,7 +78,7 @@ class ActionSearch(nn.Module):
         rollout: Rollout,
         start_alive: Tensor,
         noise: SearchNoise,
-        asks_plain_prior: bool,
+        asked: Asked,
         settings: Settings,
     ) -> tuple[Losses, Metrics]:
         """Score the head on new tries from some of a rollout's starts, and the actor by the head."""
@@ -90,8 +90,8 @@ class ActionSearch(nn.Module):
             tries = self.tries(mode, varied)
             features, prior = (_for_each(tries, each) for each in (rollout.features[0][starts], prior))
             state = State(*features.tensor_split([model.rssm.recurrent_size], -1))
-            after = model.imagine_step(state, tries.flatten(0, 1), prior, asks_plain_prior)
-            worth = _worth(model, agent, after.features, settings).view(tries.shape[:2])
+            after = model.imagine_step(state, tries.flatten(0, 1), prior, asked)
+            worth = _worth(model, agent, after.features, settings, asked).view(tries.shape[:2])
         tried = (worth[:, 1:] - worth[:, :1]) * self.weights
         roots = (self(rollout.first_seen[starts].detach()) * varied.unsqueeze(-1)).sum(1)
         # Errors count relative to the gain, or the ruinous levels would take all of the head's care.
@@ -153,10 +153,10 @@ def _for_each(tries: Tensor, values: Tensor) -> Tensor:
     return values.unsqueeze(1).expand(*tries.shape[:2], *values.shape[1:]).flatten(0, 1)
 
 
-def _worth(model: WorldModel, agent: ActorCritic, features: Tensor, settings: Settings) -> Tensor:
+def _worth(model: WorldModel, agent: ActorCritic, features: Tensor, settings: Settings, asked: Asked) -> Tensor:
     """Give the return (N,) of the steps that led to ``features``."""
     value = agent.value(features, settings.behavior)
     if settings.behavior.value_convention != "future":  # the value holds the reward on arrival
         return value
-    reward, discount = model.outcomes(features, settings.world_model)
+    reward, discount = model.outcomes(features, settings.world_model, asked)
     return model.preprocessor.as_earned(reward) + discount * value

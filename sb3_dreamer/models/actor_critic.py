@@ -151,7 +151,7 @@ class ActorCritic(nn.Module):
             legal = legality(step, features) if legality else None
             action, output, draw = self.act(seen if is_closed else seen.detach(), action_noise, legal)
             action = action if self._by_dynamics(settings) else action.detach()
-            state = model.imagine_step(state, action, prior_noise, noise.asks_plain_prior)
+            state = model.imagine_step(state, action, prior_noise, noise.asked)
             steps.append((features, output, draw, to_value, seen))
         visited, outputs, draws, valued, (first_seen, *_) = zip(*steps, strict=True)
         features = torch.stack([*visited, last := state.features])

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from sb3_dreamer.config.architecture import Architecture
 from sb3_dreamer.config.settings import WorldModelSettings
-from sb3_dreamer.maths.records import Batch, Loss, Losses, Metrics, Observation, State
+from sb3_dreamer.maths.records import ALL, Asked, Batch, Loss, Losses, Metrics, Observation, State
 from sb3_dreamer.models.blocks.layers import LayerFactory
 from sb3_dreamer.models.deadline import Deadline, KeptDeadline
 from sb3_dreamer.models.decoders import REPRESENTATION_LOSSES
@@ -126,9 +126,9 @@ class WorldModel(nn.Module):
         embedding = self._embed(observation, scaled)
         return self.rssm.observe_step(state, embedding, action, is_first, noise)
 
-    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None, asks_plain_prior: bool = True) -> State:
+    def imagine_step(self, state: State, action: Tensor, noise: Tensor | None, asked: Asked = ALL) -> State:
         """Advance (N, ...) states with no observation."""
-        if asks_plain_prior and self.plain_prior is not None and isinstance(self.rssm, MixtureRSSM | MapRSSM):
+        if asked.plain_prior and self.plain_prior is not None and isinstance(self.rssm, MixtureRSSM | MapRSSM):
             return self.rssm.imagine_step(state, action, noise, self.plain_prior.revise)
         return self.rssm.imagine_step(state, action, noise)
 
@@ -139,21 +139,32 @@ class WorldModel(nn.Module):
             predicted[MAP] = self.rssm.parts(state)[2]
         return self.preprocessor.inverse(predicted)
 
-    def outcomes(self, features: Tensor, settings: WorldModelSettings) -> tuple[Tensor, Tensor]:
+    @property
+    def pays_by_formula_alone(self) -> Tensor:
+        """Whether the reward heads have nothing to add, since the formula is in use and no episode has terminated."""
+        assert self.formula is not None
+        assert self.preprocessor.rewards is not None
+        return self.formula.is_used & (self.preprocessor.rewards.terminal_step == 0)
+
+    def outcomes(self, features: Tensor, settings: WorldModelSettings, asked: Asked = ALL) -> tuple[Tensor, Tensor]:
         """Predict the scaled reward, and gamma times the probability of going on, both (...)."""
-        goes_on = self.continue_head(features).float().squeeze(-1).sigmoid()
+        goes_on, step = self.continue_head(features).float().squeeze(-1).sigmoid(), None
+        if self.plain_heads is not None:
+            goes_on = self.plain_heads.blend_endings(step := self.rssm.last_step(features), goes_on)
+        discount = goes_on * (1.0 if settings.discount_in_continue else settings.gamma)
+        chance = (goes_on / max(settings.gamma, 1e-6)).clamp(max=1) if settings.discount_in_continue else goes_on
+        if self.formula is not None and not asked.reward_heads:
+            return self.formula(self.step_variables(features), self.preprocessor), discount
         rewards = self.reward_head.mean(self._reward_output(features).unflatten(-1, (self._reward_cases, -1)))
         if (progress := self._progress(features)) is not None:
             rewards = rewards + F.pad(progress.unsqueeze(-1), (0, self._reward_cases - 1))
-        if self.plain_heads is not None:
-            rewards, goes_on = self.plain_heads.blend(self.rssm.last_step(features), rewards, goes_on)
+        if self.plain_heads is not None and step is not None:
+            rewards = self.plain_heads.blend_rewards(step, rewards)
         reward, *if_terminal = rewards.unbind(-1)
-        if (formula := self.formula) is not None:
-            reward = formula(self.step_variables(features), self.preprocessor).where(formula.is_used, reward)
-        if if_terminal:
-            chance = (goes_on / max(settings.gamma, 1e-6)).clamp(max=1) if settings.discount_in_continue else goes_on
-            reward = if_terminal[0].lerp(reward, chance)
-        return reward, goes_on * (1.0 if settings.discount_in_continue else settings.gamma)
+        if self.formula is not None and asked.formula:
+            reward = self.formula(self.step_variables(features), self.preprocessor).where(self.formula.is_used, reward)
+            chance = chance.where(~self.pays_by_formula_alone, 1.0)
+        return if_terminal[0].lerp(reward, chance) if if_terminal else reward, discount
 
     def step_variables(self, features: Tensor) -> Tensor:
         """Give what a formula for the reward may read, (..., U)."""

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from sb3_dreamer import Dreamer
 from sb3_dreamer.maths.mixture import Mixture
+from sb3_dreamer.maths.records import Asked
 from tests.helpers import perturb, tiny, with_batch
 from tests.tasks import AnySpaces
 
@@ -56,10 +57,10 @@ def test_training_leaves_it_out_only_where_that_changes_no_dream(lead):
     learner.policy.world_model.plain_prior.lead[0] = lead
     noise = learner.draw_noise(batch, None)
     without, asked = (
-        learner.evaluate(batch, noise | {"behavior": noise["behavior"]._replace(asks_plain_prior=asks)}).total
+        learner.evaluate(batch, noise | {"behavior": noise["behavior"]._replace(asked=Asked(plain_prior=asks))}).total
         for asks in (False, True)
     )
-    assert noise["behavior"].asks_plain_prior == (without != asked) == (lead > 0)
+    assert noise["behavior"].asked.plain_prior == (without != asked) == (lead > 0)
 
 
 def test_a_lead_is_the_saving_in_squared_error_and_a_variables_classes_share_theirs():

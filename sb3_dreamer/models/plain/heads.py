@@ -82,11 +82,13 @@ class PlainHeads(nn.Module):
         self.goes_on = _sparse_network(layers, inputs, 1, _FIRST_LOGIT)
         self.reward_blend, self.continue_blend = Blend(), Blend()
 
-    def blend(self, step: Tensor, rewards: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor]:
-        """Temper the main heads' ``rewards`` (..., cases) and probability of going on (...)."""
-        logit = self.goes_on(step).float().squeeze(-1)
-        plain_rewards = signed_square(self.reward(step).float())
-        return self.reward_blend(plain_rewards, rewards), self.continue_blend(logit.sigmoid(), goes_on)
+    def blend_rewards(self, step: Tensor, rewards: Tensor) -> Tensor:
+        """Temper the main head's ``rewards`` (..., cases)."""
+        return self.reward_blend(signed_square(self.reward(step).float()), rewards)
+
+    def blend_endings(self, step: Tensor, goes_on: Tensor) -> Tensor:
+        """Temper the main head's probability of going on (...)."""
+        return self.continue_blend(self.goes_on(step).float().squeeze(-1).sigmoid(), goes_on)
 
     def score(self, step: Tensor, reward: Tensor, goes_on: Tensor, is_terminal: Tensor) -> tuple[Tensor, ...]:
         """Give the loss, and the constant predictions of ``reward`` and ``goes_on``, each (T, B)."""

@@ -10,6 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from benchmarks.known_set_points import Swarm
 from benchmarks.known_tasks import Counted, Offers
 from sb3_dreamer import Dreamer
+from sb3_dreamer.maths.records import ALL
 from sb3_dreamer.models.plain.formula import Standing
 from sb3_dreamer.spaces.observations import VECTOR
 from tests.helpers import same, tiny, weights
@@ -135,6 +136,22 @@ def test_the_actor_feels_a_threshold_and_no_reward_passes_the_limits():
     far, near, _ = torch.autograd.grad(rewards.sum(), steps)[0][:, -1]
     assert near < 2 * far < 0
     assert rewards[2] == formula.limits[0]
+
+
+@pytest.mark.parametrize(
+    ("env", "heads", "formula"),
+    [
+        (Dock(), False, True),
+        (Dock(ends=True), True, True),
+        (Dock(lambda env: 99 * env.np_random.normal()), True, False),
+    ],
+)
+def test_leaving_out_what_has_no_say_changes_nothing(env, heads, formula):
+    learner = (model := trained(env))._trainer.learner
+    noise = learner.draw_noise(batch := model.replay_buffer.sample(4), None)
+    assert noise["behavior"].asked[1:] == (heads, formula)
+    with_all = noise | {"behavior": noise["behavior"]._replace(asked=ALL)}
+    assert learner.evaluate(batch, noise).total.item() == pytest.approx(learner.evaluate(batch, with_all).total.item())
 
 
 def test_a_resumed_run_goes_on_exactly(tmp_path):
