@@ -22,7 +22,7 @@ import torch
 from benchmarks.known_maps import Coins, SlipperyRoom
 from benchmarks.known_pile_ups import Backlog, Hover, SetPoint
 from benchmarks.known_sensors import Chase, Dosing, Dropouts
-from benchmarks.known_set_points import Rooms, Swarm
+from benchmarks.known_set_points import Rooms, Swarm, Target
 from benchmarks.known_tasks import (
     Battery,
     Bet,
@@ -169,6 +169,7 @@ TASKS = {
     "reach": Task(lambda _: Reach(), 2000, [Check("return", mean_return, -35)]),
     "swarm": Task(lambda _: Swarm(), 3000, [Check("return", mean_return, -20)]),
     "rooms": Task(lambda _: Rooms(), 3000, [Check("return", mean_return, -14)]),
+    "target": Task(lambda _: Target(), 2000, [Check("return", mean_return, 42)]),
     "far-goal": Task(lambda _: gym.make("MountainCarContinuous-v0"), 4000, [Check("return", mean_return, 85)]),
     # The best rule scores -333 on these episodes, and serving the longest queue -458. Following the signal earns 21.
     "queues": Task(lambda _: Queues(), 5000, [Check("return", mean_return, -430)]),

@@ -1,4 +1,4 @@
-"""Envs with known answers that have many sensors and actions, and a new goal in each of their few episodes."""
+"""Envs with known answers that set a new goal in each of their few episodes."""
 
 from typing import Any
 
@@ -44,3 +44,18 @@ class Rooms(Counted):
 
     def _sensors(self) -> np.ndarray:
         return np.concatenate([self.rooms, self.set_points, [self.outside]], dtype=np.float32)
+
+
+class Target(Counted):
+    """Earn 1 for each step within a small disc, which lies elsewhere in each episode. The best earn about 47."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (4,)), spaces.Box(-1, 1, (2,))
+
+    def begin(self) -> Any:
+        self.place, self.goal = self.np_random.uniform(-1, 1, (2, 2))
+        return np.concatenate([self.place, self.goal], dtype=np.float32)
+
+    def advance(self, action: Any) -> tuple[Any, float, bool, bool]:
+        self.place = np.clip(self.place + 0.15 * action, -1, 1)
+        reward = float(np.linalg.norm(self.place - self.goal) < 0.25)
+        return np.concatenate([self.place, self.goal], dtype=np.float32), reward, False, self.steps == 50

@@ -89,7 +89,7 @@ class Dreamer(ModelBasedAlgorithm):
     :param gamma: Discount
     :param gae_lambda: Lambda of the returns
     :param horizon: Steps imagined
-    :param exact_reward_horizon: More of them, in pairs from half as many starts, while a formula gives every reward
+    :param formula_horizon: More of them, in pairs from half as many starts, while a formula for the reward suits that
     :param imagination_fraction: Share of the replayed states that imagination starts from
     :param value_convention: Whether a value includes the reward received on arrival; see docs/arguments.md
     :param actor_gradient: Through the world model, by REINFORCE, or ``"auto"``: REINFORCE for discrete actions only
@@ -173,7 +173,7 @@ class Dreamer(ModelBasedAlgorithm):
         gamma: float | None = None,
         gae_lambda: float | None = None,
         horizon: int | None = None,
-        exact_reward_horizon: int | None = None,
+        formula_horizon: int | None = None,
         imagination_fraction: float | None = None,
         value_convention: ValueConvention | None = None,
         actor_gradient: Literal["auto", "dynamics", "reinforce"] | None = None,

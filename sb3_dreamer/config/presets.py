@@ -260,9 +260,7 @@ _FOR_DIRECT_SENSORS: dict[str, Any] = dict(
     learning_rate=3e-3,
     closed_loop_gradient=True,
 )
-_FOR_LARGE_BODIES: dict[str, Any] = dict(
-    architecture=dict(rssm_width=256), promising_fraction=0.5, exact_reward_horizon=15
-)
+_FOR_LARGE_BODIES: dict[str, Any] = dict(architecture=dict(rssm_width=256), promising_fraction=0.5, formula_horizon=15)
 _FOR_PICTURES: dict[str, Any] = dict(
     architecture=dict(largest_image_side=32, center_images=True, latent_velocity=True),
     batch_size=8,

@@ -74,7 +74,7 @@ def size_settings(size: str | None) -> Mapping[str, Any]:
 def with_implied(given: Mapping[str, Any]) -> dict[str, Any]:
     """Let ``train_ratio`` or ``gradient_steps`` unset the other, and a ``horizon`` hold whatever the reward."""
     if "horizon" in given:
-        given = {"exact_reward_horizon": 0, **given}
+        given = {"formula_horizon": 0, **given}
     if "train_ratio" in given and "gradient_steps" in given:
         raise DreamerError("train_ratio and gradient_steps are two ways to state one schedule. Give only one of them.")
     if "train_ratio" in given or "gradient_steps" in given:

@@ -75,14 +75,14 @@ class BehaviorSettings(Checked):
     novelty_coef: NonNegative = 0.0
     center_values: bool = False
     paired_critic_coef: NonNegative = 0.0
-    exact_reward_horizon: Annotated[int, Number(0, _LONGEST_SEQUENCE, whole=True)] = 0
+    formula_horizon: Annotated[int, Number(0, _LONGEST_SEQUENCE, whole=True)] = 0
 
-    def for_exact_rewards(self) -> Self:
-        """Give the settings that hold while a formula gives every reward."""
-        if self.exact_reward_horizon <= self.horizon:
+    def lengthened(self) -> Self:
+        """Give the settings that hold while ``formula_horizon`` applies."""
+        if self.formula_horizon <= self.horizon:
             return self
         fraction, coef = self.imagination_fraction / 2, self.paired_critic_coef or PAIRED_CRITIC_COEF
-        return replace(self, horizon=self.exact_reward_horizon, imagination_fraction=fraction, paired_critic_coef=coef)
+        return replace(self, horizon=self.formula_horizon, imagination_fraction=fraction, paired_critic_coef=coef)
 
     @property
     def in_pairs(self) -> bool:

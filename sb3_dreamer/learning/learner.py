@@ -97,7 +97,7 @@ class Learner:
         elif before._replace(run=settings.run) != settings:
             self.fast_path.forget_update()
 
-    def update(self, batch: Batch, noise: Noise, is_exact: bool = False) -> tuple[Tensor, Metrics]:
+    def update(self, batch: Batch, noise: Noise, is_long: bool = False) -> tuple[Tensor, Metrics]:
         """Take one step, and give the batch's new latents (T, B, ...) and the metrics.
 
         This is a function of tensors: shapes are fixed, nothing waits for the device, and nothing branches on data.
@@ -107,7 +107,7 @@ class Learner:
         )
         with own_weights, torch.enable_grad(), self.fast_path.tensor_cores():
             with self.fast_path.autocast(), in_training_mode(self.policy.user_modules):
-                evaluation = self.evaluate(batch, noise, is_exact)
+                evaluation = self.evaluate(batch, noise, is_long)
             with self.stopwatch.phase("gradient_step"):
                 scale_loss = self.fast_path.dtype == torch.float16
                 norms = self.optimizers.minimize(
@@ -117,20 +117,20 @@ class Learner:
         latents = self.policy.world_model.rssm.pack(evaluation.results["world_model"].states)
         return latents, {name: value.detach() for name, value in (evaluation.metrics | norms).items()}
 
-    def evaluate(self, batch: Batch, noise: Noise, is_exact: bool = False) -> Evaluation:
+    def evaluate(self, batch: Batch, noise: Noise, is_long: bool = False) -> Evaluation:
         """Compute the objective. Each loss reaches only the parameters that it should train."""
-        return self.objective.evaluate(batch, noise, self._settings(is_exact), self.stopwatch)
+        return self.objective.evaluate(batch, noise, self._settings(is_long), self.stopwatch)
 
     def draw_noise(
-        self, batch: Batch, generator: torch.Generator | None, explores: bool = False, is_exact: bool = False
+        self, batch: Batch, generator: torch.Generator | None, explores: bool = False, is_long: bool = False
     ) -> Noise:
         """Draw all the randomness that an update on ``batch`` needs."""
-        return self.objective.noise(batch, self._settings(is_exact), generator, explores)
+        return self.objective.noise(batch, self._settings(is_long), generator, explores)
 
-    def _settings(self, is_exact: bool) -> Settings:
-        """Give those of an update. ``is_exact`` says that a formula gives every reward."""
+    def _settings(self, is_long: bool) -> Settings:
+        """Give those of an update. ``is_long`` says that ``formula_horizon`` applies."""
         behavior = self.settings.behavior
-        return self.settings._replace(behavior=behavior.for_exact_rewards() if is_exact else behavior)
+        return self.settings._replace(behavior=behavior.lengthened() if is_long else behavior)
 
     def train(
         self, replay: SequenceReplayBuffer, request: UpdateRequest, should_stop: Callable[[], object]
@@ -141,7 +141,7 @@ class Learner:
         self.optimizers.set_learning_rates({name: rates[each.rate] for name, each in self.objective.trains.items()})
         count, choose = request.batch_size // self._ranks.size, self._chooser(replay, request, earlier)
         model, unwritten, done = self.policy.world_model, None, 0
-        deadline, is_exact = model.known_deadline(), model.has_exact_reward()
+        deadline, is_long = model.known_deadline(), model.suits_long_dreams()
         while done < request.updates and not should_stop():
             # On a GPU, this batch is gathered and sent while the update before it is still running.
             with self.stopwatch.phase("sampling"):
@@ -149,17 +149,17 @@ class Learner:
                 windows = choose(count)
                 is_new = to_device(windows.rows >= first_new[windows.streams], replay.device)
                 if (earlier + done) % SURVEY_INTERVAL == 0:
-                    deadline, is_exact = self._survey(replay, request), model.has_exact_reward()
+                    deadline, is_long = self._survey(replay, request), model.suits_long_dreams()
                     choose = self._chooser(replay, request, earlier + done)
                 batch, windows = self._batch(replay, windows, request, deadline)
                 batch = batch._replace(is_new=is_new)
-                noise = self.draw_noise(batch, request.generator, request.explores, is_exact)
+                noise = self.draw_noise(batch, request.generator, request.explores, is_long)
             if unwritten is not None:
                 self._write_back(replay, *unwritten)
             # The user's networks may draw from the global generator, as dropout does.
             seeded = as_global_torch_generator(replay.rng, replay.device) if self.policy.user_modules else nullcontext()
             with self.stopwatch.phase("update"), seeded:
-                latents, metrics = self.fast_path.update(self.update, earlier + done, batch, noise, is_exact)
+                latents, metrics = self.fast_path.update(self.update, earlier + done, batch, noise, is_long)
             unwritten, done = (windows, latents), done + 1
         if unwritten is None:
             return UpdateResult(0, request.updates, 0, {})

@@ -113,9 +113,9 @@ class WorldModel(nn.Module):
         """Give the env's deadline, if one has been found. Asking waits for the device."""
         return None if self.deadline is None else self.deadline.get()
 
-    def has_exact_reward(self) -> bool:
-        """Tell whether a formula has given every reward so far. Asking waits for the device."""
-        return self.formula is not None and bool(self.formula.standing == Standing.EXACT)
+    def suits_long_dreams(self) -> bool:
+        """Tell whether the reward has an exact formula, or a close one of distances. Asking waits for the device."""
+        return self.formula is not None and bool(self.formula.standing + self.formula.is_distance >= Standing.EXACT)
 
     def observe(
         self, state: State, action: Tensor, observation: Observation, is_first: Tensor, noise: Tensor | None

@@ -308,7 +308,7 @@ CHANGED = dict(
     reward_transform="tanh",
     gae_lambda=0.1,
     horizon=4,
-    exact_reward_horizon=5,
+    formula_horizon=5,
     imagination_fraction=0.75,
     value_convention="arrival",
     actor_gradient="reinforce",
@@ -344,7 +344,7 @@ NEEDED_PARTS = dict(
     free_nats_per_step=dict(free_nats=8, policy_kwargs=dict(latent="gaussian")),  # amid the steps' KLs
     advantage_lambda=dict(wrapper=lambda _: Echo(discrete=True)),
     novelty_coef=dict(wrapper=lambda env: TransformReward(env, lambda _: 0.0)),
-    exact_reward_horizon=dict(wrapper=lambda _: SetPoint(), learning_starts=400),
+    formula_horizon=dict(wrapper=lambda _: SetPoint(), learning_starts=400),
     redundancy_coef=dict(representation="decoder_free"),
     disagreement_coef=dict(exploration="plan2explore"),
     task_reward_coef=dict(exploration="plan2explore"),

@@ -49,6 +49,7 @@ class RewardFormula(nn.Module):
     limits: Tensor  # (2,), beyond which no reward is believed
     standing: Tensor
     lead: Tensor  # by how much its squared errors on new rows have been smaller than the heads'
+    is_distance: Tensor  # 1 if distances among the sensors make up most of it
     usual_error: Tensor  # its root mean square, when it was found
     rows_checked: Tensor
     next_search: Tensor  # in rows written
@@ -60,7 +61,7 @@ class RewardFormula(nn.Module):
         shapes = dict(lines=(MOST_LINES + 1, variables), offsets=(MOST_LINES + 1,), members=(MOST_LINES, MOST_TERMS))
         shapes |= dict(of_squares=(MOST_LINES,), limits=(2,))
         shapes |= dict.fromkeys(("knots", "of_distances", "of_steps"), (MOST_TERMS,))
-        for name, shape in (shapes | dict.fromkeys(("standing", "lead", "usual_error"), ())).items():
+        for name, shape in (shapes | dict.fromkeys(("standing", "lead", "is_distance", "usual_error"), ())).items():
             self.register_buffer(name, torch.zeros(shape))
         for name in ("rows_checked", "next_search"):
             self.register_buffer(name, torch.zeros((), dtype=torch.float64))

@@ -172,15 +172,29 @@ def test_the_fast_path_trains_as_the_plain_modules_do():
         torch.testing.assert_close(weights(fast)[name], value, atol=2e-3, rtol=1e-3)
 
 
+class Sprint(Swarm):
+    def advance(self, action):
+        observation, _, *ends = super().advance(action)
+        return observation, 15 * self.speeds[0], *ends
+
+
 @pytest.mark.parametrize(
-    ("noise", "given", "steps"),
-    [(0, {}, 15), (0, dict(horizon=4), 4), (0, dict(exact_reward_horizon=7), 7), (1, {}, 5)],
+    ("task", "noise", "given", "steps"),
+    [
+        (Swarm, 0, {}, 15),
+        (Swarm, 0, dict(horizon=4), 4),
+        (Swarm, 0, dict(formula_horizon=7), 7),
+        (Swarm, 0.1, {}, 15),
+        (Swarm, 2, {}, 5),
+        (Sprint, 0.1, {}, 5),
+    ],
 )
-def test_a_large_task_dreams_further_while_its_reward_is_exact(noise, given, steps, monkeypatch):
+def test_a_large_task_dreams_further_with_an_exact_formula_or_a_close_distance(task, noise, given, steps, monkeypatch):
     rng = np.random.default_rng(0)
-    env = gym.wrappers.TransformReward(Swarm(), lambda reward: reward + noise * rng.normal())
+    env = gym.wrappers.TransformReward(task(), lambda reward: reward + noise * rng.normal())
     model, lengths = Dreamer("MlpPolicy", env, seed=0, **given), []
     imagine = (agent := model.policy.actor_critic).imagine
     monkeypatch.setattr(agent, "imagine", lambda *given: lengths.append(len(given[2].action)) or imagine(*given))
     model.learn(504)
     assert set(lengths) == {steps}
+    assert formula_of(model).standing == {0: Standing.EXACT, 0.1: Standing.CLOSE, 2: Standing.NONE}[noise]

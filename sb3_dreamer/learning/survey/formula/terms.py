@@ -104,3 +104,12 @@ class Formula(NamedTuple):
         """Give the rewards (n,)."""
         of_terms = sum(weight * term(values) for term, weight in zip(self.terms, self.weights, strict=True))
         return values @ self.linear + self.linear[NONE] + of_terms
+
+    def share_of_distances(self, sample: Sample) -> float:
+        """Give the share of the rewards' variance that is the cost of lengths of sensors alone."""
+        costs = np.zeros(len(sample.reward))
+        for term, weight in zip(self.terms, self.weights, strict=True):
+            is_length = term.kind in (Kind.SQUARE, Kind.DISTANCE) and not term.knot
+            if is_length and weight < 0 and term.columns.max() < 2 * sample.sensors:
+                costs += weight * term(sample.values)
+        return 1 - (sample.reward - costs).var() / sample.reward.var().clip(min=1e-12)

@@ -65,7 +65,9 @@ class Upkeep:
         self.formula.take_units(self.model.preprocessor)
         picked, everything = spread(len(steps.row), _SAMPLE // self.ranks.size), np.arange(len(steps.row))
         for _ in range(2):
-            self._adopt(self.ranks.collect_in_update(find_formula(self._sample(steps, picked)))[0])
+            sample = self._sample(steps, picked)
+            self._adopt(found := self.ranks.collect_in_update(find_formula(sample))[0])
+            self.formula.is_distance.fill_(float(found.share_of_distances(sample) > 0.5))
             errors = self._errors(steps, picked)
             self.formula.usual_error.fill_(np.sqrt(np.mean(of_all(self.ranks, errors)[0] ** 2)))
             if (on_sample := self._judged(errors)) == Standing.NONE:
