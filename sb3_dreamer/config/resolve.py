@@ -72,8 +72,8 @@ def size_settings(size: str | None) -> Mapping[str, Any]:
 
 
 def with_implied(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Let ``train_ratio`` or ``gradient_steps`` unset the other, and a ``horizon`` hold whatever the reward."""
-    if "horizon" in given:
+    """Let ``train_ratio`` or ``gradient_steps`` unset the other, and a choice of rollouts hold whatever the reward."""
+    if "horizon" in given or given.get("paired_critic_coef") == 0:
         given = {"formula_horizon": 0, **given}
     if "train_ratio" in given and "gradient_steps" in given:
         raise DreamerError("train_ratio and gradient_steps are two ways to state one schedule. Give only one of them.")

@@ -186,7 +186,9 @@ class Learner:
         if (rewards := preprocessor.rewards) is not None:  # hindsight finds goals that the rewards do not show
             may_seek = self.settings.behavior.novelty_coef > 0 and request.has_acted and not changes_goals
             judge_charges(rewards, replay, steps, self._ranks, may_seek)
-        if model.formula is not None:
+        if model.formula is not None and changes_goals:  # real steps may not show what a goal pays
+            model.formula.forget()
+        elif model.formula is not None:
             units = self.policy.actions.units
             Upkeep(model, model.formula, units, replay, request.normalization, transform, self._ranks).run(steps)
         return deadline

@@ -12,7 +12,6 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from sb3_dreamer.maths.running import if_finite
 from sb3_dreamer.maths.transforms import LINEAR_RANGE, restore_tails
@@ -96,10 +95,10 @@ class RewardFormula(nn.Module):
     def _predict(self, step: Tensor, preprocessor: Preprocessor) -> tuple[Tensor, Tensor, Tensor]:
         """Also give how far each length lies beyond its knot (..., K), and the size of its own unit of reward."""
         assert preprocessor.rewards is not None
-        variables = self.variables(step, preprocessor)
-        with torch.autocast(step.device.type, enabled=False):
-            lines, linear = F.linear(variables, self.lines, self.offsets).tensor_split([-1], -1)
-            gaps = ((squares := lines.square()) @ self.members + 1e-12).sqrt() - self.knots
+        lines, linear = (_product(self.variables(step, preprocessor), self.lines.T) + self.offsets).tensor_split(
+            [-1], -1
+        )
+        gaps = (_product(squares := lines.square(), self.members) + 1e-12).sqrt() - self.knots
         soft = (gaps / _STEP_WIDTH).sigmoid()
         of_lengths = gaps.abs() * self.of_distances + ((gaps > 0) + (soft - soft.detach())) * self.of_steps
         reward = linear.squeeze(-1) + (squares * self.of_squares).sum(-1) + of_lengths.sum(-1)
@@ -128,6 +127,13 @@ class RewardFormula(nn.Module):
         """Add the ``leads`` (T, B) on the new rows of a batch. ``pool`` joins all ranks' shares of a tensor."""
         added = pool(tally.weight * leads).sum() * (self.standing > 0)
         self.lead.copy_(if_finite(tally.kept.square() * self.lead + added, self.lead))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply in full precision. Half precision, or a GPU's TF32, would move a threshold."""
+    dtype = torch.float64 if left.is_cuda else torch.float32
+    with torch.autocast(left.device.type, enabled=False):
+        return (left.to(dtype) @ right.to(dtype)).float()
 
 
 def _conversion(source: Standardizer, target: Standardizer) -> tuple[Tensor, Tensor]:

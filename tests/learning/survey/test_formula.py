@@ -119,6 +119,37 @@ def test_with_noisy_rewards_it_must_first_beat_the_heads(spread, standing):
     assert not formula_of(model).is_used
 
 
+def test_a_formula_that_follows_a_failed_one_starts_with_no_lead():
+    formula = formula_of(model := trained(Dock(lambda env: env.np_random.normal(0, 5))))
+    formula.forget()
+    formula.lead.fill_(50)
+    model.train(21)
+    assert (formula.standing, formula.is_used) == (Standing.CLOSE, False)
+
+
+class Press(Counted):
+    """Pays 1 at a goal that chance never reaches, and charges for effort."""
+
+    observation_space = spaces.Dict({name: spaces.Box(-9, 9, (1,)) for name in ("achieved_goal", "desired_goal")})
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def begin(self):
+        self.place = np.zeros(1, np.float32)
+        return dict(achieved_goal=self.place, desired_goal=np.float32([8]))
+
+    def advance(self, action):
+        self.place = self.place + 0.1 * action
+        return dict(achieved_goal=self.place, desired_goal=np.float32([8])), -(action[0] ** 2), False, self.steps == 20
+
+    def compute_reward(self, achieved, desired, info):
+        return 1.0 * (abs(achieved - desired)[..., 0] < 0.1)
+
+
+@pytest.mark.parametrize("relabels", [False, True])
+def test_it_does_not_hide_the_prizes_of_hindsight(relabels):
+    assert formula_of(trained(Press(), goal_relabeling=relabels)).is_used != relabels
+
+
 def test_it_follows_relabelled_rewards():
     model = trained(Dock())
     model.relabel_rewards(lambda old, amount, new: paid(new[:, 0], new[:, 1], old[:, 2], amount[:, 0]) + 25)

@@ -5,7 +5,7 @@ import pytest
 from numpy.linalg import norm
 
 from sb3_dreamer.learning.survey.formula.search import find_formula
-from sb3_dreamer.learning.survey.formula.terms import NONE, Kind, Sample, Term, Tier
+from sb3_dreamer.learning.survey.formula.terms import NONE, Formula, Kind, Sample, Term, Tier
 
 SENSORS, ACTIONS = 8, 2
 
@@ -113,3 +113,20 @@ def test_degenerate_steps_give_a_finite_formula_that_is_no_worse_than_the_mean(s
     rewards = [rng.normal(size=300), 1.0 * (np.arange(300) == 7), np.arange(300.0) // 100][seed % 3]
     _, found = fit(seen, rewards)
     assert np.square(found(seen) - rewards).mean() <= 1.05 * np.square(rewards).mean()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_rounding_of_a_clock_is_no_variable(seed):
+    rng = np.random.default_rng(seed)
+    seen, hour = draw(rng, 480), np.arange(480) % 24
+    seen[:, 0], seen[:, SENSORS] = np.float32((hour + 1) / 24), np.float32(hour / 24)
+    tariff = 1e5 * (seen[:, 0] - seen[:, SENSORS] - 1 / 24)  # which only the rounding explains
+    _, found = fit(seen, -abs(seen[:, 1] - seen[:, 2]) + tariff)
+    dreamt = seen + 1e-3 * (np.arange(seen.shape[1]) == 0)
+    assert abs(found(dreamt) - found(seen)).mean() < 0.01
+
+
+def test_fragility_is_the_effect_of_an_error_of_a_hundredth_of_a_change():
+    values = np.tile([2.0, 0, 0], (4000, 1))
+    sample = Sample(values, np.zeros(4000), np.ones(4000), np.ones(3), np.zeros(3), sensors=1, actions=0)
+    assert Formula([], np.zeros(0), np.array([50.0, -50, 0])).fragility(sample) == pytest.approx(1, rel=0.05)

@@ -16,6 +16,7 @@ _MOST_PAIRED = 72  # variables
 _SHORT, _LONG = 3, 12  # vectors
 _SIZES = range(1, 2), range(2, _SHORT + 1), range(_SHORT + 1, _LONG + 1)  # that each tier adds
 _FARTHEST_ZERO = 10.0  # in standard deviations. Beyond that, a product is taken about the mean
+_ROUNDING = 1e-4  # of a variable's spread. A clock's change varies by less, and no dream would repeat that
 _WIDEST = 1e6  # ratio of units, so that float32 holds every square
 _KNOTS = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95)  # quantiles
 
@@ -75,9 +76,11 @@ def _products(sample: Sample, paired: np.ndarray) -> Family:
     first, second = np.r_[paired, changed], np.r_[np.full_like(paired, NONE), changed + sample.sensors]
     columns, factors = _lines(sample, first, second, np.zeros_like(sample.center))
     values = Term(Kind.PRODUCT, columns, factors).lines(sample.values)
-    mean, spread = values.mean(0), values.std(0).clip(min=1e-30)
+    moves = values.std(0) > _ROUNDING * sample.scale[first]
+    columns, factors, values = columns[moves], factors[moves], values[:, moves]
+    mean, spread = values.mean(0), values.std(0)
     factors[:, 2] -= mean * (np.abs(mean) > _FARTHEST_ZERO * spread)
-    pairs, values = np.stack(np.triu_indices(len(first)), 1), ((values - mean) / spread).astype(np.float32)
+    pairs, values = np.stack(np.triu_indices(len(columns)), 1), ((values - mean) / spread).astype(np.float32)
     return Family(
         values[:, pairs[:, 0]] * values[:, pairs[:, 1]],
         lambda index: Term(Kind.PRODUCT, columns[pairs[index]], (factors / spread[:, None])[pairs[index]]),
@@ -97,7 +100,8 @@ def _lengths(sample: Sample, first: np.ndarray, second: np.ndarray, point: np.nd
         own, other, constant = (factors.T / unit[held]).clip(-_WIDEST, _WIDEST).astype(np.float32)[..., None]
         squares[held] += np.square(own * values[columns[:, 0]] + other * values[columns[:, 1]] + constant)
     lengths = np.sqrt(squares, out=squares).T
-    lengths /= (spread := lengths.std(0).clip(min=1e-3))
+    lengths *= (spread := lengths.std(0).clip(min=_ROUNDING)) > _ROUNDING
+    lengths /= spread
 
     def term(kind: Kind, index: int) -> Term:
         steps = np.arange(size[index])

@@ -7,6 +7,8 @@ import numpy as np
 
 NONE = -1  # the column of zeros that the variables end with
 
+_DREAM_ERROR = 0.01  # of a sensor's usual change
+
 
 class Sample(NamedTuple):
     """n steps, each described by U variables in the networks' units."""
@@ -113,3 +115,11 @@ class Formula(NamedTuple):
             if is_length and weight < 0 and term.columns.max() < 2 * sample.sensors:
                 costs += weight * term(sample.values)
         return 1 - (sample.reward - costs).var() / sample.reward.var().clip(min=1e-12)
+
+    def fragility(self, sample: Sample) -> float:
+        """Give the root mean square by which it moves if the next sensors are dreamt with a very small error."""
+        after, before = np.split(sample.values[:, : 2 * sample.sensors], 2, axis=1)
+        error = _DREAM_ERROR * np.sqrt(np.square(after - before).mean(0)).clip(min=_DREAM_ERROR)
+        dreamt = sample.values.copy()
+        dreamt[:, : sample.sensors] += error * np.random.default_rng(0).normal(size=after.shape)
+        return float(np.sqrt(np.square(sample.weight * (self(dreamt) - self(sample.values))).mean()))

@@ -21,7 +21,7 @@ _SAMPLE, _WORST, _SPOT_CHECKS, _CHUNK = 704, 64, 64, 8192  # rows
 _LARGE_REWARD = 3.0  # in the networks' units, as are the errors. Beyond it they count relative to the reward
 _EXACT_ERROR, _CLOSE_ERROR = 0.03, 0.3  # the largest of an exact formula, and the usual one of a close formula
 _OUTLIER = 5.0  # times the usual error
-_GROWTH = {Standing.NONE: 2.0, Standing.CLOSE: 1.5, Standing.EXACT: 1.0}  # of replay, until the next search
+_GROWTH = {Standing.NONE: 2.0, Standing.CLOSE: 1.5, Standing.EXACT: 1.1}  # of replay, until the next search
 
 
 @dataclass
@@ -57,6 +57,7 @@ class Upkeep:
             formula.standing.clamp_(max=self._judged(self._errors(steps, picked)))
         rewards_vary = formula.limits[0] < formula.limits[1]
         if formula.standing < Standing.EXACT and written >= formula.next_search and rewards_vary:
+            formula.lead.mul_(formula.standing > 0)  # only one that still held passes its record on
             formula.standing.fill_(standing := self._search(steps))
             formula.next_search.fill_(written * _GROWTH[standing])
 
@@ -66,7 +67,9 @@ class Upkeep:
         picked, everything = spread(len(steps.row), _SAMPLE // self.ranks.size), np.arange(len(steps.row))
         for _ in range(2):
             sample = self._sample(steps, picked)
-            self._adopt(found := self.ranks.collect_in_update(find_formula(sample))[0])
+            if (found := self.ranks.collect_in_update(find_formula(sample))[0]).fragility(sample) > _CLOSE_ERROR:
+                return Standing.NONE
+            self._adopt(found)
             self.formula.is_distance.fill_(float(found.share_of_distances(sample) > 0.5))
             errors = self._errors(steps, picked)
             self.formula.usual_error.fill_(np.sqrt(np.mean(of_all(self.ranks, errors)[0] ** 2)))
