@@ -278,11 +278,11 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     else:
         sensors += max(task.discrete_variables, _LEAST_CODE_FOR_CLASSES)
     is_small = sensors <= _FEW_SENSORS and not task.image_channels
-    if task.continuous_actions == 1:  # with more, wider noise finds good behaviour sooner
+    has_only_sensors = is_direct and not task.image_channels
+    if task.continuous_actions == 1:  # several find good behaviour sooner with wider noise
         preset = preset.but(ent_coef=3e-4)
     if task.continuous_actions == 1 or (task.continuous_actions and is_small):
-        searches = is_direct and not task.image_channels
-        preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian", actor_search=searches))
+        preset = preset.but(architecture=dict(actor_distribution="clipped_gaussian", actor_search=has_only_sensors))
     if task.continuous_actions and is_small:
         preset = preset.but(architecture=dict(actor_memory_shrinkage=0.3))
     if task.continuous_actions > 1 and is_small:
@@ -290,7 +290,7 @@ def _fitted(preset: Preset, task: Task) -> Preset:
     if is_small or not task.continuous_actions:  # a long rollout is sound if it is exact, or if it carries no gradient
         horizon, fraction = (10, 0.5) if task.image_channels else (15, 0.25)
         preset = preset.but(horizon=horizon, imagination_fraction=fraction)
-    if is_direct and not task.image_channels:
+    if has_only_sensors:
         preset = preset.but(**_FOR_DIRECT_SENSORS)
         if task.continuous_actions and not is_small:
             preset = preset.but(**_FOR_LARGE_BODIES)

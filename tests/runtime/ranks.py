@@ -11,11 +11,13 @@ from pathlib import Path
 
 import psutil
 import torch
+from gymnasium.wrappers import TransformReward
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from torch.utils._pytree import tree_map_only
 
+from benchmarks.known_pile_ups import SetPoint
 from sb3_dreamer import Dreamer, DreamerError
 from sb3_dreamer.maths.records import ImaginationNoise
 from tests.helpers import perturb, rows, settle_twohots, tiny, weights
@@ -106,8 +108,18 @@ def uneven_envs():
     return make_vec_env(lambda: Echo(lengths=(1,) if RANK else (9, 4)), 2, seed=5)
 
 
+def formulas():
+    """Give the formula that both ranks find, and that after a prize which only rank 1 sees."""
+    prizes = []
+    env = TransformReward(SetPoint(), lambda reward: reward + (prizes.pop() if prizes else 0))
+    model = tiny(env=env, learning_starts=400, train_ratio=12, compile=False).learn(408)
+    found = weights(model)
+    prizes += [30] * RANK
+    return found, weights(model.learn(48, reset_num_timesteps=False))
+
+
 def training(folder):
-    seen = {"half batches": half_batches(folder)}
+    seen = {"half batches": half_batches(folder), "formulas": formulas()}
     model = tiny(env=uneven_envs(), seed=None, learning_starts=0, tensorboard_log=str(folder / "board"))
     seen["untrained"] = weights(model)
     evaluation = EvalCallback(Monitor(Echo()), eval_freq=10, n_eval_episodes=1, best_model_save_path=folder)

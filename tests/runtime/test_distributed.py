@@ -43,6 +43,11 @@ def test_two_ranks_train_one_agent(tmp_path, subtests):
         assert first["draw"] != second["draw"]
         assert not np.array_equal(first["first observation"], second["first observation"])
 
+    with subtests.test("they find one formula for the reward, and drop it together"):
+        for own, other, standing in zip(first["formulas"], second["formulas"], (2, 0), strict=True):
+            assert same(own, other)
+            assert own["world_model.formula.standing"] == standing
+
     with subtests.test("counts are of all ranks together, and one rank's stop is everyone's"):
         # Four envs, and an update for every four steps from the sixth, when rank 0 has its first sequence of 7 rows.
         assert first["trained"]["counts"] == second["trained"]["counts"] == (120, 24)

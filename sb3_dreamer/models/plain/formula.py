@@ -95,9 +95,8 @@ class RewardFormula(nn.Module):
     def _predict(self, step: Tensor, preprocessor: Preprocessor) -> tuple[Tensor, Tensor, Tensor]:
         """Also give how far each length lies beyond its knot (..., K), and the size of its own unit of reward."""
         assert preprocessor.rewards is not None
-        lines, linear = (_product(self.variables(step, preprocessor), self.lines.T) + self.offsets).tensor_split(
-            [-1], -1
-        )
+        variables = self.variables(step, preprocessor)
+        lines, linear = (_product(variables, self.lines.T) + self.offsets).tensor_split([-1], -1)
         gaps = (_product(squares := lines.square(), self.members) + 1e-12).sqrt() - self.knots
         soft = (gaps / _STEP_WIDTH).sigmoid()
         of_lengths = gaps.abs() * self.of_distances + ((gaps > 0) + (soft - soft.detach())) * self.of_steps

@@ -185,6 +185,21 @@ def test_leaving_out_what_has_no_say_changes_nothing(env, heads, formula):
     assert learner.evaluate(batch, noise).total.item() == pytest.approx(learner.evaluate(batch, with_all).total.item())
 
 
+def test_it_is_found_offline_and_on_disk(tmp_path):
+    model = tiny(env=Dock(), learning_starts=999, replay_buffer_kwargs=dict(storage="disk", folder=tmp_path))
+    model.learn(RANDOM_STEPS).learn_offline(2)
+    assert dreamt_errors(model).max() < 0.05
+
+
+@pytest.mark.parametrize("had_one", [False, True])
+def test_a_borrowed_world_model_brings_none(had_one, tmp_path):
+    trained(Dock(), policy_kwargs=dict(reward_formula=had_one)).save(tmp_path / "agent")
+    model = trained(Dock(lambda env: 25)).load_world_model(tmp_path / "agent")
+    assert not formula_of(model).is_used
+    model.train(21)
+    assert dreamt_errors(model, extra=25).max() < 0.05
+
+
 def test_a_resumed_run_goes_on_exactly(tmp_path):
     model = trained(Dock(lambda env: env.np_random.normal(0, 5)), steps=420)
     model.save(tmp_path / "agent")
