@@ -131,7 +131,7 @@ class RewardFormula(nn.Module):
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """Multiply in full precision. Half precision, or a GPU's TF32, would move a threshold."""
     dtype = torch.float64 if left.is_cuda else torch.float32
-    with torch.autocast(left.device.type, enabled=False):
+    with torch.autocast("cpu", enabled=False):  # on a GPU it leaves float64 alone
         return (left.to(dtype) @ right.to(dtype)).float()
 
 
