@@ -33,7 +33,7 @@ def with_a_far_prize(monkeypatch, updates):
     believe(search, [0] * 8 + [9, 0, 0])
     search.updates.fill_(updates)
     last_action = rssm.for_outcomes.start + rssm.latent.size
-    monkeypatch.setattr(action_search, "_worth", lambda _, __, features, ___: 10 * features[:, last_action])
+    monkeypatch.setattr(action_search, "_worth", lambda _, __, features, *___: 10 * features[:, last_action])
     return learner, batch, noise
 
 

@@ -49,7 +49,7 @@ def test_training_scores_the_reward_that_dreams_are_paid():
     world = learner.policy.world_model
     perturb(world.progress, 0.3)
     evaluation = learner.evaluate(batch, noise)
-    seen, states, (on_rewards, _), _ = evaluation.results["world_model"]
+    seen, states, (on_rewards, _), *_ = evaluation.results["world_model"]
     paid = world.outcomes(states.features, learner.settings.world_model)[0]
     assert_close(on_rewards.main, paid)
     expected = 0.5 * (paid - seen.reward).square() + huber_loss(paid, seen.reward, reduction="none", delta=0.25)
